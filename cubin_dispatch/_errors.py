@@ -1,0 +1,25 @@
+"""Every error the package raises on purpose."""
+
+
+class CubinDispatchError(Exception):
+    """Base class of all errors below."""
+
+
+class InvalidArgumentError(CubinDispatchError, ValueError):
+    """The arguments are malformed or contradict one another."""
+
+
+class UnsupportedProblemError(CubinDispatchError, ValueError):
+    """The call is well formed, but no kernel for this GPU can serve it."""
+
+
+class IntegrityError(CubinDispatchError):
+    """A bundle's bytes or declared layout are not the ones that were pinned."""
+
+
+class FetchError(CubinDispatchError):
+    """A file is neither on this machine nor obtainable."""
+
+
+class DriverError(CubinDispatchError, RuntimeError):
+    """The CUDA driver is missing, too old, or reported a failure."""
