@@ -1,0 +1,57 @@
+"""Attention in float64, straight from its definition. It checks kernels and never replaces one."""
+
+import math
+
+import torch
+
+
+def gather_tokens(pages: torch.Tensor, page_ids: torch.Tensor, length: int) -> torch.Tensor:
+    """One request's [length, heads, width] tokens, from a [pages, slots, heads, width] pool."""
+    used = page_ids[: -(-length // pages.shape[1])].long()
+    if pages.element_size() == 1:  # torch cannot index 8-bit floats on every device
+        return pages.view(torch.uint8)[used].view(pages.dtype).double().flatten(0, 1)[:length]
+    return pages[used].double().flatten(0, 1)[:length]
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    scale: float,
+    window_left: int | None = None,
+    sinks: torch.Tensor | None = None,
+    soft_cap: float | None = None,
+    draft_mask: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Output and base-2 LSE of one request, causal from the bottom right.
+
+    A boolean [q_len, q_len] `draft_mask` replaces causality among the last q_len keys.
+    """
+    (q_len, num_heads, width), (kv_len, num_kv_heads, _) = q.shape, k.shape
+    grouped = q.double().view(q_len, num_kv_heads, num_heads // num_kv_heads, width)
+    scores = torch.einsum("ihgd,jhd->ihgj", grouped, k.double()) * scale
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+
+    keys = torch.arange(kv_len, device=q.device)
+    positions = torch.arange(kv_len - q_len, kv_len, device=q.device)[:, None]
+    visible = keys <= positions
+    if draft_mask is not None and (drafts := min(q_len, kv_len)):
+        visible[:, -drafts:] = draft_mask[:, -drafts:]
+    if window_left is not None:
+        visible &= keys >= positions - window_left
+    scores = scores.masked_fill(~visible[:, None, None], -math.inf)
+
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double().view(num_kv_heads, -1))
+    weights = (scores - lse.masked_fill(lse.isneginf(), 0)[..., None]).exp()
+    out = torch.einsum("ihgj,jhd->ihgd", weights, v.double())
+    return out.flatten(1, 2), lse.flatten(1, 2) / math.log(2)
+
+
+def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """|got - want| / |want|; infinite if `got` holds a NaN, so that no comparison passes it."""
+    distance = float((got.double() - want).norm())
+    return math.inf if math.isnan(distance) else distance / max(float(want.norm()), 1e-30)
