@@ -1,0 +1,1 @@
+"""The places that a bundle's files can come from. None of them is trusted."""

@@ -1,0 +1,78 @@
+"""Keeps every test, and every process it starts, off the user's cache and off the network."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from cubin_dispatch._artifacts import catalog, open_bundle
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+USERS_ENVIRONMENT = dict(os.environ)
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    root = tmp_path_factory.mktemp("isolated")
+    resolve = socket.getaddrinfo
+
+    def resolve_loopback_only(host, *args, **kwargs):
+        if host is not None and host not in LOOPBACK:
+            pytest.fail(f"a test tried to reach {host}")
+        return resolve(host, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            is_ours = name.startswith(("CUBIN_DISPATCH_", "FLASHINFER_CUBIN"))
+            if is_ours or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("CUBIN_DISPATCH_CACHE", str(root / "cache"))
+        patch.setenv("FLASHINFER_CUBIN_DIR", str(root / "no-flashinfer-cache"))
+        # Offline unless a test says otherwise; and even then NVIDIA's server is replaced.
+        patch.setenv("CUBIN_DISPATCH_OFFLINE", "1")
+        patch.setenv("FLASHINFER_CUBINS_REPOSITORY", str(root / "no-repository"))
+        patch.setattr(socket, "getaddrinfo", resolve_loopback_only)
+        yield
+
+
+@pytest.fixture(scope="session")
+def pip_download():
+    """A function from a requirement to its wheel, which is kept between runs."""
+    cache = USERS_ENVIRONMENT.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+
+    def download(requirement):
+        directory = Path(cache, "cubin-dispatch-tests", requirement)
+        if not any(directory.glob("*.whl")):
+            partial = f"{directory}.{os.getpid()}"
+            command = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries=1"]
+            command += ["--only-binary=:all:", "--timeout=30", "--dest", partial, requirement]
+            result = subprocess.run(command, env=USERS_ENVIRONMENT, capture_output=True, text=True)
+            if result.returncode:
+                pytest.skip(f"pip cannot download {requirement}: {result.stderr[-200:]}")
+            directory.mkdir(exist_ok=True)
+            for wheel in Path(partial).glob("*.whl"):
+                wheel.replace(directory / wheel.name)
+            os.rmdir(partial)
+        return next(directory.glob("*.whl"))
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def trtllm_wheel(pip_download):
+    """The path of NVIDIA's real wheel, 458 MB."""
+    return pip_download(catalog.find_manifest("trtllm-fmha").wheel)
+
+
+@pytest.fixture
+def trtllm_bundle(trtllm_wheel, monkeypatch):
+    """The real `trtllm-fmha`; any file can be read from it during the test."""
+    monkeypatch.setenv("CUBIN_DISPATCH_MIRRORS", str(trtllm_wheel))
+    return open_bundle("trtllm-fmha")
