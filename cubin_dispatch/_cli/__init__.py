@@ -1,0 +1,59 @@
+"""The `cubin-fetch` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from cubin_dispatch import __version__
+from cubin_dispatch._cli.output import tell
+from cubin_dispatch._errors import CubinDispatchError
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args) -> int`.
+# Only the one that is called gets imported.
+_COMMANDS = {
+    "get": "fetch a bundle, or part of one, into the cache",
+    "list": "show the known bundles and what the cache holds",
+    "verify": "hash everything in the cache",
+    "gc": "remove what is no longer needed",
+    "export": "copy cached bundles to a directory that can serve as a mirror",
+    "pack": "make a pinned bundle of a directory of cubins",
+}
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="cubin-fetch",
+        description="Fetch, verify and move bundles of prebuilt GPU kernels.",
+        epilog="CUBIN_DISPATCH_CACHE names the cache. CUBIN_DISPATCH_OFFLINE=1 stops downloads.",
+        allow_abbrev=False,  # an abbreviation would stop working when a flag is added
+    )
+    parser.add_argument("--version", action="version", version=f"cubin-dispatch {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv or ["--help"])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(sys.argv[1:] if argv is None else argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except CubinDispatchError as error:
+        tell(f"cubin-fetch: {error}")
+    except OSError as error:
+        path = error.filename2 or error.filename
+        tell(f"cubin-fetch: {path}: {error.strerror}" if path else f"cubin-fetch: {error}")
+    except KeyboardInterrupt:
+        tell("cubin-fetch: interrupted")
+        return 130
+    return 1

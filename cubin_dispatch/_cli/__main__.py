@@ -1,0 +1,5 @@
+import sys
+
+from cubin_dispatch._cli import main
+
+sys.exit(main())

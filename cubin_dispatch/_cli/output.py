@@ -1,0 +1,54 @@
+"""What commands share: results go to stdout, remarks and progress to stderr."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_cached_bundles(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "bundles", nargs="*", metavar="BUNDLE", help=f"a name, pin or manifest file ({default})"
+    )
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def tell(message: str) -> None:
+    sys.stderr.write(f"{message}\n")  # in one piece, since threads call it
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def format_files(count: int) -> str:
+    return f"{count:,} file{'' if count == 1 else 's'}"
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, num_files: int) -> Iterator[Callable[[], object]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=num_files, unit="file", leave=False) as bar:
+        yield bar.update

@@ -1,0 +1,1 @@
+from tests.artifacts.conftest import cache, cli, get, new_server, sample, server  # noqa: F401
