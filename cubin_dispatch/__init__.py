@@ -1,3 +1,67 @@
-"""Prebuilt, checksum-verified attention kernels, launched through the CUDA driver API."""
+"""Prebuilt, checksum-verified attention kernels, launched through the CUDA driver API.
+
+The public API is `__all__` and `cubin_dispatch.flashinfer`. Names load on first use, so that the
+store and the command line import neither torch nor CUDA.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._errors import (
+    CubinDispatchError,
+    DriverError,
+    FetchError,
+    IntegrityError,
+    InvalidArgumentError,
+    UnsupportedProblemError,
+)
+
+if TYPE_CHECKING:
+    from ._api import DecodePlan, decode, plan_decode
+    from ._dry_run import Launch, dry_run
+    from ._support import Support, preload, support
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "CubinDispatchError",
+    "DecodePlan",
+    "DriverError",
+    "FetchError",
+    "IntegrityError",
+    "InvalidArgumentError",
+    "Launch",
+    "Support",
+    "UnsupportedProblemError",
+    "decode",
+    "dry_run",
+    "plan_decode",
+    "preload",
+    "support",
+]
+
+_MODULE_OF = {
+    "DecodePlan": "_api",
+    "Launch": "_dry_run",
+    "Support": "_support",
+    "decode": "_api",
+    "dry_run": "_dry_run",
+    "plan_decode": "_api",
+    "preload": "_support",
+    "support": "_support",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "flashinfer":
+        return importlib.import_module(".flashinfer", __name__)
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(
+        importlib.import_module(f".{_MODULE_OF[name]}", __name__), name
+    )
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "flashinfer"]

@@ -1,0 +1,1 @@
+"""The argument structs of the kernel families, and the checks that tie them to cubins."""

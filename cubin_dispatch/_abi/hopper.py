@@ -1,0 +1,105 @@
+"""hopper-fmha's KernelParams and key. The CUDA side's struct is generated from this file."""
+
+import ctypes
+import enum
+from ctypes import c_float, c_int32, c_int64, c_uint32
+from typing import Any
+
+from .._key import KeyFormat
+from .layout import TensorMapBytes, layout_id
+
+# Raise this when a field, the key or the grid changes meaning while the layout stays the same.
+_REVISION = 1
+
+
+def _declared_as(c_type: str, base: Any = ctypes.c_uint64) -> Any:
+    """Gives a field its CUDA type. Pointers are integers here, so that null reads as 0."""
+    return type(base.__name__, (ctypes._SimpleCData,), {"_type_": base._type_, "c_type": c_type})
+
+
+class KernelParams(ctypes.Structure):
+    """Strides count elements unless their names say bytes. A null pointer turns a feature off."""
+
+    _fields_ = (
+        ("k_map", TensorMapBytes),
+        ("v_map", TensorMapBytes),
+        ("query", _declared_as("const void*")),
+        ("key", _declared_as("const uint8_t*")),
+        ("value", _declared_as("const uint8_t*")),
+        ("out", _declared_as("void*")),
+        ("lse", _declared_as("float*")),
+        ("page_table", _declared_as("const int32_t*")),
+        ("kv_lens", _declared_as("const int32_t*")),
+        ("q_offsets", _declared_as("const int32_t*")),
+        ("sinks", _declared_as("const float*")),
+        ("draft_mask", _declared_as("const uint16_t*")),
+        ("qk_scale_tensor", _declared_as("const float*")),  # multiplies qk_scale
+        ("out_scale_tensor", _declared_as("const float*")),  # multiplies out_scale
+        ("scratch", _declared_as("uint8_t*")),
+        ("q_token_stride", c_int64),
+        ("q_head_stride", c_int64),
+        ("out_token_stride", c_int64),
+        ("out_head_stride", c_int64),
+        ("lse_token_stride", c_int64),
+        ("lse_head_stride", c_int64),
+        ("k_page_bytes", c_int64),
+        ("k_head_bytes", c_int64),
+        ("k_token_bytes", c_int64),
+        ("v_page_bytes", c_int64),
+        ("v_head_bytes", c_int64),
+        ("v_token_bytes", c_int64),
+        ("table_request_stride", c_int64),
+        ("table_v_offset", c_int64),  # from a request's K entries to its V entries
+        ("draft_mask_token_stride", c_int64),
+        ("q_dtype", _declared_as("DType", c_int32)),
+        ("out_dtype", _declared_as("DType", c_int32)),
+        ("batch_size", c_int32),
+        ("num_q_tokens", c_int32),
+        ("max_q_len", c_int32),
+        ("group_size", c_uint32),
+        ("head_dim_qk", c_int32),
+        ("head_dim_v", c_int32),
+        ("num_pages", c_uint32),
+        ("tokens_per_page_log2", c_int32),
+        ("kv_capacity", c_int32),  # tokens that a row of the page table can name
+        ("window_left", c_int32),
+        ("qk_scale", c_float),
+        ("out_scale", c_float),
+        ("soft_cap", c_float),  # 0: off
+        ("heads_per_cta_log2", c_int32),
+        ("row_tiles_per_cta_log2", c_int32),
+        ("tile_tokens_log2", c_int32),
+        ("box_tokens_log2", c_int32),  # -1: gather rows without TMA
+        ("record_bytes", c_uint32),  # of scratch, for each CTA
+        ("merge_cost", c_float),  # of merging one helper's record, in KV tiles
+        ("prefetch_tiles", c_int32),
+        ("evict_first", c_int32),
+        ("early_trigger", c_int32),
+    )
+
+
+LAYOUT_ID = layout_id(KernelParams, _REVISION)
+
+
+class Phase(enum.IntEnum):
+    DECODE = 0
+
+
+class Mask(enum.IntEnum):
+    CAUSAL = 0
+    WINDOW = 1
+    DRAFT = 2
+
+
+DYNAMIC_PAGE = 15  # as tokens_per_page_log2: the kernel takes the page size from its params
+
+KEY = KeyFormat(
+    phase=3,
+    mask=3,
+    tokens_per_page_log2=4,
+    q_dtype=3,
+    kv_dtype=3,
+    head_dim_by_16=6,
+    tile_q_log2=4,
+    tile_kv_log2=4,
+)

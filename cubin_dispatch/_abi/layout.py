@@ -1,0 +1,20 @@
+"""Building blocks of a KernelParams struct, and the fingerprint of its layout."""
+
+import ctypes
+import hashlib
+
+
+class TensorMapBytes(ctypes.Structure):
+    """A CUtensorMap. ctypes does not know that it must sit at a multiple of 64 bytes."""
+
+    _fields_ = (("opaque", ctypes.c_uint64 * 16),)
+
+
+def layout_id(params_type: type[ctypes.Structure], revision: int) -> str:
+    """Changes when any field's name, type, offset or size does, or the revision."""
+    fields = [
+        (name, getattr(ctype, "c_type", ctype.__name__), getattr(params_type, name).offset)
+        for name, ctype, *_ in params_type._fields_
+    ]
+    size = ctypes.sizeof(params_type)
+    return f"r{revision}-{size}b-{hashlib.sha256(repr(fields).encode()).hexdigest()[:12]}"

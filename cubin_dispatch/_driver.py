@@ -1,0 +1,208 @@
+"""The only module that talks to CUDA: describe a GPU, load cubins, encode tensor maps, launch."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from ._abi.cubin import check_parameter_bytes
+from ._artifacts import Bundle
+from ._errors import DriverError
+from ._launch import Dim3, Kernel, LaunchSpec, TensorMap
+from ._problem import Device
+
+Launcher = Callable[[bytes, int], None]  # params, stream handle
+
+# Cubins built by CUDA 13.0 use an ELF format that earlier drivers cannot read.
+_OLDEST_DRIVER_CUDA = 13000
+_DEFAULT_SHARED_LIMIT = 48 << 10
+_PORTABLE_CLUSTER_LIMIT = 8
+_REMEMBERED_STREAMS = 256
+
+
+def _failure(action: str, status: Any) -> DriverError:
+    return DriverError(f"{action} failed with {getattr(status, 'name', status)}.")
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(cuda, name)(*arguments)
+    if status:
+        raise _failure(name, status)
+    return results[0] if results else None
+
+
+@functools.cache
+def _start_driver() -> None:
+    try:
+        _call("cuInit", 0)
+    except (RuntimeError, OSError) as error:
+        raise DriverError(f"No usable NVIDIA driver was found: {error}") from error
+
+
+def driver_cuda_version() -> int:
+    """The newest CUDA release that the driver supports, as 13000 for 13.0."""
+    _start_driver()
+    return int(_call("cuDriverGetVersion"))
+
+
+def gpu_count() -> int:
+    _start_driver()
+    return int(_call("cuDeviceGetCount"))
+
+
+def _launch_attributes(cluster: Dim3, pdl: bool) -> list[Any]:
+    ids, attributes = cuda.CUlaunchAttributeID, []
+    if cluster != (1, 1, 1):
+        attributes.append(shape := cuda.CUlaunchAttribute())
+        shape.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster
+    if pdl:
+        attributes.append(overlap := cuda.CUlaunchAttribute())
+        overlap.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+    return attributes
+
+
+class _ConfigsByStream(dict[int, Any]):
+    """Filling a launch configuration takes longer than the launch. None changes once made."""
+
+    def __init__(self, spec: LaunchSpec) -> None:
+        self._spec = spec
+
+    def __missing__(self, stream: int) -> Any:
+        if len(self) >= _REMEMBERED_STREAMS:
+            self.clear()
+        spec, config = self._spec, cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = spec.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = spec.block
+        config.sharedMemBytes = spec.kernel.shared_bytes
+        config.hStream = cuda.CUstream(stream)
+        attributes = _launch_attributes(spec.cluster, spec.pdl)
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        self[stream] = config
+        return config
+
+
+class Gpu:
+    """One device, used through its primary context, which is also torch's."""
+
+    def __init__(self, ordinal: int) -> None:
+        _start_driver()
+        self._handle = _call("cuDeviceGet", ordinal)
+        major, minor, sm_count = map(
+            self._attribute,
+            ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"),
+        )
+        self.device = Device(arch=10 * major + minor, sm_count=sm_count)
+        self._functions: dict[tuple[str, str, str, int, int], Any] = {}
+        self._loading = threading.Lock()
+
+    @property
+    def name(self) -> str:
+        return str(_call("cuDeviceGetName", 128, self._handle).split(b"\0")[0].decode())
+
+    def _attribute(self, name: str) -> int:
+        which = getattr(cuda.CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_" + name)
+        return int(_call("cuDeviceGetAttribute", which, self._handle))
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return _call("cuDevicePrimaryCtxRetain", self._handle)
+
+    @contextmanager
+    def _made_current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent")
+
+    def is_capturing(self, stream: int) -> bool:
+        status, capture = cuda.cuStreamIsCapturing(stream)
+        if status:  # as in a thread that has no context yet
+            with self._made_current():
+                capture = _call("cuStreamIsCapturing", stream)
+        return bool(capture)
+
+    def encode_tensor_map(self, spec: TensorMap, address: int) -> bytes:
+        rank = len(spec.dims)
+        with self._made_current():
+            encoded = _call(
+                "cuTensorMapEncodeTiled",
+                getattr(cuda.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + spec.dtype),
+                rank,
+                address,
+                [cuda.cuuint64_t(size) for size in spec.dims],
+                [cuda.cuuint64_t(stride) for stride in spec.strides],
+                [cuda.cuuint32_t(size) for size in spec.box],
+                [cuda.cuuint32_t(1)] * rank,
+                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                getattr(cuda.CUtensorMapSwizzle, "CU_TENSOR_MAP_SWIZZLE_" + spec.swizzle),
+                getattr(
+                    cuda.CUtensorMapL2promotion, "CU_TENSOR_MAP_L2_PROMOTION_" + spec.l2_promotion
+                ),
+                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        return ctypes.string_at(encoded.getPtr(), 128)
+
+    def _load_module(self, cubin: bytes, file_name: str) -> Any:
+        status, module = cuda.cuModuleLoadData(cubin)
+        if not status:
+            return module
+        error = _failure(f"Loading {file_name}", status)
+        if (version := driver_cuda_version()) < _OLDEST_DRIVER_CUDA:
+            raise DriverError(
+                f"{error} This driver supports CUDA {version // 1000}.{version % 1000 // 10}, and "
+                "the kernels need CUDA 13.0: install driver 580 or later, or cuda-compat-13-0."
+            )
+        raise error
+
+    def _set_attribute(self, function: Any, name: str, value: int) -> None:
+        which = getattr(cuda.CUfunction_attribute, "CU_FUNC_ATTRIBUTE_" + name)
+        _call("cuFuncSetAttribute", function, which, value)
+
+    def load(self, bundle: Bundle, kernel: Kernel, params_bytes: int) -> Any:
+        """Loads once. The driver gets the very bytes that `bundle.read` hashed, and no others."""
+        identity = (bundle.sha256, kernel.file, kernel.name, params_bytes, kernel.shared_bytes)
+        with self._loading:
+            if identity not in self._functions:
+                cubin = bundle.read(kernel.file)
+                check_parameter_bytes(cubin, kernel.name, params_bytes)
+                with self._made_current():
+                    module = self._load_module(cubin, kernel.file)
+                    function = _call("cuModuleGetFunction", module, kernel.name.encode())
+                    if (shared := kernel.shared_bytes) >= _DEFAULT_SHARED_LIMIT:
+                        self._set_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", shared)
+                self._functions[identity] = function
+            return self._functions[identity]
+
+    def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Launcher:
+        function = self.load(bundle, spec.kernel, ctypes.sizeof(spec.params_type))
+        if spec.cluster[0] * spec.cluster[1] * spec.cluster[2] > _PORTABLE_CLUSTER_LIMIT:
+            with self._made_current():
+                self._set_attribute(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        configs, context = _ConfigsByStream(spec), int(self._context)
+        current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
+        pointer_to, address_of = ctypes.c_char_p, ctypes.addressof
+
+        def launch(params: bytes, stream: int) -> None:
+            arguments = pointer_to(params)  # serves as the array of one argument pointer
+            status, current = current_context()
+            if not status and int(current) == context:
+                (status,) = launch_kernel(configs[stream], function, address_of(arguments), 0)
+            elif not status:
+                with self._made_current():
+                    (status,) = launch_kernel(configs[stream], function, address_of(arguments), 0)
+            if status:
+                raise _failure(f"Launching {spec.kernel.name}", status)
+
+        return launch
+
+
+@functools.cache
+def gpu(ordinal: int) -> Gpu:
+    return Gpu(ordinal)

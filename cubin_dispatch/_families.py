@@ -1,0 +1,71 @@
+"""Which family of kernels serves a GPU, and how its bundle and its selector come together."""
+
+import ctypes
+import functools
+import json
+from collections.abc import Iterable
+from typing import Protocol
+
+from . import __version__
+from ._abi import hopper
+from ._artifacts import Bundle, open_bundle
+from ._errors import IntegrityError, UnsupportedProblemError
+from ._launch import Kernel, Selection
+from ._problem import Device, Problem
+from .selectors import _hopper_decode
+from .selectors._hopper_index import HopperIndex
+
+HOPPER_INDEX_FORMAT = 1
+
+
+class Family(Protocol):
+    bundle: Bundle
+
+    def select(self, problem: Problem, device: Device) -> Selection: ...
+
+    def preloadable(self) -> Iterable[tuple[Kernel, int]]:
+        """The kernels that `preload()` loads, each with the size of its params."""
+        ...
+
+
+class _Hopper:
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        index = json.loads(bundle.read("index.json"))
+        declared = (index.get("format"), index.get("params_layout"))
+        if declared != (HOPPER_INDEX_FORMAT, hopper.LAYOUT_ID):
+            raise IntegrityError(
+                f"Bundle {bundle.name} ({bundle.sha256[:12]}) declares KernelParams layout "
+                f"{declared[1]} in index format {declared[0]}, but cubin_dispatch {__version__} "
+                f"packs {hopper.LAYOUT_ID} and reads format {HOPPER_INDEX_FORMAT}. Use the bundle "
+                "that came with this release, or the release that built this bundle."
+            )
+        archs = sorted({row["arch"] for row in index["kernels"]})
+        self._index = HopperIndex(
+            Kernel(row["name"], row["file"], row["key"], row["threads"], row["shared_bytes"])
+            for row in index["kernels"]
+            if row["arch"] == "sm_90a"
+        )
+        if not self._index.kernels:
+            raise _no_kernels_for(90, archs)
+
+    def select(self, problem: Problem, device: Device) -> Selection:
+        return _hopper_decode.select(problem, device, self._index)
+
+    def preloadable(self) -> Iterable[tuple[Kernel, int]]:
+        size = ctypes.sizeof(hopper.KernelParams)
+        return [(kernel, size) for kernel in self._index.kernels.values()]
+
+
+def _no_kernels_for(arch: int, offered: Iterable[str]) -> UnsupportedProblemError:
+    return UnsupportedProblemError(
+        f"This GPU is sm_{arch}, and there are kernels only for {', '.join(offered) or 'no GPU'}. "
+        "Use such a GPU, or another attention backend on this one."
+    )
+
+
+@functools.cache
+def family_for(arch: int) -> Family:
+    if arch == 90:
+        return _Hopper(open_bundle("hopper-fmha"))
+    raise _no_kernels_for(arch, ["sm_90"])

@@ -1,0 +1,83 @@
+"""What a selector answers: launches, complete but for the addresses and numbers of each call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ._problem import Operand
+
+Dim3 = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One row of a bundle's index."""
+
+    name: str
+    file: str
+    key: int
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Address:
+    """A pointer field: the address in `slot`, plus `offset_bytes`."""
+
+    name: str
+    slot: int
+    offset_bytes: int = 0
+    alignment: int = 1
+    round_up: bool = False  # move a misaligned address up instead of refusing it
+
+    @classmethod
+    def of(cls, operand: Operand, alignment: int = 0) -> Address:
+        alignment = alignment or operand.dtype.itemsize
+        return cls(operand.name, operand.slot, operand.offset_bytes, alignment)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A numeric field: the number in `slot`, times `factor`."""
+
+    name: str
+    slot: int
+    factor: float = 1
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The arguments of cuTensorMapEncodeTiled. Axes run from the innermost."""
+
+    address: Address
+    dtype: str  # enumerators are spelled as in the driver, without their prefixes
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, without the innermost axis
+    box: tuple[int, ...]
+    swizzle: str
+    l2_promotion: str = "L2_128B"
+
+
+FieldValue = int | float | Address | Number | TensorMap
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    kernel: Kernel
+    grid: Dim3
+    params_type: type[ctypes.Structure]
+    fields: Mapping[str, FieldValue]  # those left out are zero
+    pdl: bool
+    cluster: Dim3 = (1, 1, 1)
+
+    @property
+    def block(self) -> Dim3:
+        return (self.kernel.threads, 1, 1)
+
+
+@dataclass(frozen=True)
+class Selection:
+    launches: tuple[LaunchSpec, ...]
+    workspace_bytes: int = 0

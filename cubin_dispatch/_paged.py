@@ -1,0 +1,83 @@
+"""Describes the forms that a paged KV cache and its page table come in."""
+
+from dataclasses import replace
+from typing import Any
+
+from ._arguments import FLOAT_DTYPES, INDEX_DTYPES, Describer, one_of, require_rank
+from ._errors import InvalidArgumentError, UnsupportedProblemError
+from ._problem import Operand
+
+_AXES = {"HND": "KV heads, tokens per page, head_dim", "NHD": "tokens per page, KV heads, head_dim"}
+
+
+def _with_axes(operand: Operand, *axes: int) -> Operand:
+    return replace(
+        operand,
+        shape=tuple(operand.shape[axis] for axis in axes),
+        strides=tuple(operand.strides[axis] for axis in axes),
+    )
+
+
+def _split_pools(
+    describer: Describer, kv_cache: Any, slots: tuple[int, int], axes: str
+) -> tuple[Operand, Operand]:
+    if isinstance(kv_cache, tuple | list):
+        if len(kv_cache) != 2:
+            raise InvalidArgumentError(f"kv_cache has {len(kv_cache)} items, but must be (k, v).")
+        key, value = (
+            describer.operand(f"kv_cache[{i}]", slots[i], kv_cache[i], FLOAT_DTYPES) for i in (0, 1)
+        )
+        for pool in (key, value):
+            require_rank(pool, f"pages, {axes}")
+        return key, value
+    both = describer.operand("kv_cache", slots[0], kv_cache, FLOAT_DTYPES)
+    if len(both.shape) != 5 or both.shape[1] not in (1, 2):
+        raise InvalidArgumentError(
+            f"kv_cache has shape {list(both.shape)}, but must be [pages, 1 or 2, {axes}], "
+            "or a (k, v) pair of 4-D tensors."
+        )
+    key = _with_axes(both, 0, 2, 3, 4)
+    return key, replace(key, slot=slots[1], offset_bytes=both.stride_bytes[1])
+
+
+def describe_cache(
+    describer: Describer, kv_cache: Any, slots: tuple[int, int], kv_layout: Any
+) -> tuple[Operand, Operand]:
+    """K and V, each as [pages, KV heads, tokens per page, head_dim]."""
+    one_of("kv_layout", kv_layout, _AXES)
+    key, value = _split_pools(describer, kv_cache, slots, _AXES[kv_layout])
+    if key.shape[:-1] != value.shape[:-1]:
+        raise InvalidArgumentError(
+            f"{key.name} has shape {list(key.shape)} and {value.name} has {list(value.shape)}; "
+            "they must agree in all but head_dim."
+        )
+    if kv_layout == "NHD":
+        key, value = _with_axes(key, 0, 2, 1, 3), _with_axes(value, 0, 2, 1, 3)
+    _, heads, page_size, width = key.shape
+    if 0 in (heads, page_size, width, value.shape[-1]):
+        raise InvalidArgumentError(f"{key.name} has an empty axis among {_AXES[kv_layout]}.")
+    if page_size & (page_size - 1):
+        below = 1 << (page_size.bit_length() - 1)
+        raise UnsupportedProblemError(
+            f"Read as kv_layout={kv_layout!r}, {key.name} has a page size of {page_size} tokens. "
+            f"It must be a power of two, such as {below} or {2 * below}."
+        )
+    return key, value
+
+
+def describe_table(
+    describer: Describer, name: str, slot: int, page_table: Any, shared: bool | None
+) -> Operand:
+    """[requests, 1 or 2, pages]. With `shared` None, the table's rank says which it is."""
+    table = describer.operand(name, slot, page_table, INDEX_DTYPES)
+    if shared or (shared is None and len(table.shape) != 3):
+        hint = "" if len(table.shape) != 3 else " (pass uses_shared_paged_kv_idx=False for 3 axes)"
+        require_rank(replace(table, name=name + hint), "requests, pages")
+        (requests, pages), (request_stride, page_stride) = table.shape, table.strides
+        return replace(table, shape=(requests, 1, pages), strides=(request_stride, 0, page_stride))
+    if len(table.shape) != 3 or table.shape[1] != 2:
+        raise InvalidArgumentError(
+            f"{name} has shape {list(table.shape)}, but a table with separate K and V pages "
+            "(uses_shared_paged_kv_idx=False) must be [requests, 2, pages]."
+        )
+    return table

@@ -1,0 +1,189 @@
+"""`flashinfer.decode`. Neither function scales q.k by head_dim ** -0.5 unless told to."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import integer, non_negative, one_of
+from .._decode import run_decode
+from .._decode_problem import Dialect
+from .._errors import InvalidArgumentError
+from ._refusals import refuse_features
+
+__all__ = ["trtllm_batch_decode_with_kv_cache", "xqa_batch_decode_with_kv_cache"]
+
+_BACKENDS = ("auto", "xqa", "trtllm-gen")  # all mean the same here: the GPU decides
+
+
+def _respelled(dialect: Dialect, **spelling: str) -> Dialect:
+    return replace(dialect, spelling={**dialect.spelling, **spelling})
+
+
+_TRTLLM = Dialect(
+    spelling={
+        "workspace": "workspace_buffer",
+        "page_table": "block_tables",
+        "kv_lens": "seq_lens",
+        "softmax_scale": "bmm1_scale",
+        "out_scale": "bmm2_scale",
+        "q_len": "q_len_per_req",
+        "q_offsets": "cum_seq_lens_q",
+        "draft_mask": "mask",
+        "pdl": "enable_pdl",
+    },
+    # FlashInfer's own kernels keep counters there, and engines share one workspace with them.
+    reserved_workspace_bytes=8 << 20,
+)
+_TRTLLM_LOG2 = replace(
+    _respelled(_TRTLLM, softmax_scale="bmm1_scale_log2"), qk_scale_factor=math.log(2)
+)
+_XQA = _respelled(_TRTLLM, q_offsets="q_cu_seq_lens")
+
+
+def _longest_query(q_len_per_req: Any, max_q_len: Any, cum_seq_lens_q: Any) -> int:
+    if max_q_len is None:
+        raise InvalidArgumentError(
+            "Ragged queries need both cum_seq_lens_q and max_q_len; uniform ones, q_len_per_req."
+        )
+    longest = integer("max_q_len", max_q_len, least=0)
+    agreeing = (longest,) if cum_seq_lens_q is None else (None, 1, longest)
+    if isinstance(q_len_per_req, Tensor) or q_len_per_req not in agreeing:
+        raise InvalidArgumentError(
+            f"max_q_len={max_q_len} contradicts q_len_per_req={q_len_per_req}. Pass "
+            "q_len_per_req alone, or q_len_per_req=None with max_q_len and cum_seq_lens_q."
+        )
+    return max(longest, 1)
+
+
+def _check_hints(max_seq_len: Any, o_scale: Any) -> None:
+    """Neither changes the result: lengths are read on the GPU, and bmm2_scale includes o_scale."""
+    integer("max_seq_len", max_seq_len, least=0)
+    if o_scale is not None:
+        non_negative("o_scale", o_scale)
+
+
+def trtllm_batch_decode_with_kv_cache(
+    query: Tensor,
+    kv_cache: Tensor | tuple[Tensor, Tensor],
+    workspace_buffer: Tensor | None,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    max_seq_len: int,
+    bmm1_scale: float | Tensor = 1.0,
+    bmm2_scale: float | Tensor = 1.0,
+    window_left: int = -1,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    o_sf_scale: float | None = None,
+    o_sf_vec_size: int | None = None,
+    sinks: Tensor | None = None,
+    kv_layout: str = "HND",
+    enable_pdl: bool | None = None,
+    backend: str = "auto",
+    q_len_per_req: int | None = 1,
+    o_scale: float | None = 1.0,
+    mask: Tensor | None = None,
+    max_q_len: int | None = None,
+    cum_seq_lens_q: Tensor | None = None,
+    skip_softmax_threshold_scale_factor: float | None = None,
+    kv_cache_sf: tuple[Tensor, Tensor] | None = None,
+    uses_shared_paged_kv_idx: bool = True,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    bmm1_scale_log2: Tensor | None = None,
+    multi_ctas_kv_counter_buffer: Tensor | None = None,
+    enable_block_sparse_attention: bool = False,
+    cp_world: int = 1,
+    cp_rank: int = 0,
+    causal_seqlens_kv_global: Tensor | None = None,
+    bf16q_fp8kv_transform_mode: str | None = None,
+    request_order: Tensor | None = None,
+    request_order_plan: Any = None,
+    sparse_top_k: int = 0,
+    length_aware_schedule: bool = False,
+) -> Any:
+    """`bmm2_scale * softmax(bmm1_scale * q.k) V` over a paged cache; LSE is in base 2.
+
+    Returns `out`, or `(out, lse)` with `return_lse`.
+    """
+    # One cheap test for the usual call; the checks that name an argument run only behind it.
+    if not (
+        o_sf_scale is None
+        and o_sf_vec_size is None
+        and kv_cache_sf is None
+        and causal_seqlens_kv_global is None
+        and bf16q_fp8kv_transform_mode is None
+        and request_order is None
+        and request_order_plan is None
+        and (enable_block_sparse_attention, sparse_top_k, cp_world, cp_rank) == (False, 0, 1, 0)
+    ):
+        refuse_features(
+            o_sf_scale=o_sf_scale,
+            o_sf_vec_size=o_sf_vec_size,
+            kv_cache_sf=kv_cache_sf,
+            enable_block_sparse_attention=enable_block_sparse_attention,
+            sparse_top_k=sparse_top_k,
+            cp_world=cp_world,
+            cp_rank=cp_rank,
+            causal_seqlens_kv_global=causal_seqlens_kv_global,
+            bf16q_fp8kv_transform_mode=bf16q_fp8kv_transform_mode,
+            request_order=request_order,
+            request_order_plan=request_order_plan,
+        )
+    if backend not in _BACKENDS:
+        one_of("backend", backend, _BACKENDS)
+    if max_seq_len.__class__ is not int or max_seq_len < 0 or o_scale != 1.0:
+        _check_hints(max_seq_len, o_scale)
+    if skip_softmax_threshold_scale_factor is not None:  # a permission; exact attention is fine
+        non_negative("skip_softmax_threshold_scale_factor", skip_softmax_threshold_scale_factor)
+    if q_len_per_req is None or max_q_len is not None or cum_seq_lens_q is not None:
+        q_len_per_req = _longest_query(q_len_per_req, max_q_len, cum_seq_lens_q)
+    dialect = _TRTLLM
+    if bmm1_scale_log2 is not None:
+        dialect, bmm1_scale = _TRTLLM_LOG2, bmm1_scale_log2
+    options = (
+        dialect, kv_layout, q_len_per_req, window_left, None, out_dtype, return_lse, enable_pdl,
+        bool(uses_shared_paged_kv_idx),
+    )  # fmt: skip
+    return run_decode(
+        options, query, kv_cache, out, lse, workspace_buffer, block_tables, seq_lens,
+        cum_seq_lens_q, sinks, mask, bmm1_scale, bmm2_scale,
+    )  # fmt: skip
+
+
+def xqa_batch_decode_with_kv_cache(
+    query: Tensor,
+    kv_cache: Tensor | tuple[Tensor, Tensor],
+    workspace_buffer: Tensor | None,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    max_seq_len: int,
+    bmm1_scale: float | Tensor = 1.0,
+    bmm2_scale: float | Tensor = 1.0,
+    window_left: int = -1,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kv_layout: str = "NHD",
+    enable_pdl: bool | None = None,
+    q_len_per_req: int | None = 1,
+    o_scale: float | None = 1.0,
+    mask: Tensor | None = None,
+    kv_cache_sf: Tensor | tuple[Tensor, Tensor] | None = None,
+    q_cu_seq_lens: Tensor | None = None,
+) -> Any:
+    """The same attention under XQA's name, where the cache is NHD by default.
+
+    With `q_cu_seq_lens`, `q_len_per_req` is the most query tokens that any request has.
+    """
+    if kv_cache_sf is not None:
+        refuse_features(kv_cache_sf=kv_cache_sf)
+    if max_seq_len.__class__ is not int or max_seq_len < 0 or o_scale != 1.0:
+        _check_hints(max_seq_len, o_scale)
+    options = (_XQA, kv_layout, q_len_per_req, window_left, None, None, False, enable_pdl, True)
+    return run_decode(
+        options, query, kv_cache, out, None, workspace_buffer, block_tables, seq_lens,
+        q_cu_seq_lens, sinks, mask, bmm1_scale, bmm2_scale,
+    )  # fmt: skip

@@ -1,0 +1,63 @@
+// Paged decode, in one launch. A grid row attends some KV heads' query rows; its CTAs divide the
+// keys of the whole batch evenly. Bound by memory bandwidth: every K and V byte is read once.
+//
+// One loader warp streams pages through a ring of stages, across request boundaries. Four math
+// warps consume them, and meet only when a piece of work ends.
+#include "decode/finish.cuh"
+#include "decode/loader.cuh"
+
+__device__ inline void run_math(const KernelParams& p, Shared& smem, int warp) {
+  const WarpSeat seat(p, warp);
+  RingCursor<kQueuedWork> queue{smem.work_barriers};
+  RingCursor<kStages> ring{smem.stage_barriers};
+  wait_for_previous_grid();
+  const float scale_log2 = read_scale(p.qk_scale, p.qk_scale_tensor) * kLog2E;
+  const float out_scale = read_scale(p.out_scale, p.out_scale_tensor);
+
+  while (true) {
+    queue.wait_until_full();
+    const Work& work = smem.work[queue.slot];
+    const Request request = work.request;
+    if (request.index < 0) return;
+
+    const Query query(p, seat, request, scale_log2);
+    const bool has_rows = seat.first_row < request.q_len * p.group_size;
+    const int num_slices = has_rows ? seat.num_slices : 0;
+    Accumulator acc;
+    int corrupt = request.corrupt;
+    for (int tile = work.tiles.begin, end = work.tiles.end; tile < end; ++tile) {
+      const int first_key =
+          (tile << p.tile_tokens_log2) + seat.member * seat.num_slices * kSliceTokens;
+      ring.wait_until_full();
+      corrupt |= smem.bad_page[ring.slot];
+#pragma unroll 1
+      for (int i = 0; i < num_slices; ++i) {
+        attend_slice(p, request, query, smem.stages[ring.slot], seat.first_slice + i,
+                     first_key + i * kSliceTokens, acc);
+      }
+      ring.release_and_advance();
+    }
+    finish(p, smem.exchange, seat, work, acc, corrupt, out_scale);
+    queue.release_and_advance();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
+    KERNEL_NAME(const __grid_constant__ KernelParams p) {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  Shared& smem = reinterpret_cast<Shared&>(dynamic_shared);
+  if (threadIdx.x == 0) {
+    if (shared_address(&smem) % alignof(Shared) != 0) trap();  // the swizzle depends on it
+    smem.stage_barriers.init(stage_arrivals(p), kMathWarps);
+    smem.work_barriers.init(1, kMathWarps);
+    fence_barrier_init();
+  }
+  __syncthreads();
+  // The shuffle shows the compiler that a warp never diverges here.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  if (warp == kMathWarps) {
+    run_loader(p, smem);
+  } else {
+    run_math(p, smem, warp);
+  }
+}

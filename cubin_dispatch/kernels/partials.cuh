@@ -1,0 +1,66 @@
+// How a helper CTA hands its partial rows to the owner, through scratch memory.
+//
+// Scratch may hold anything at launch, so there is no counter to trust. A helper instead marks
+// its record with a 64-bit value that arithmetic cannot produce (two signalling NaNs), and the
+// owner wipes the mark once it has seen it.
+#pragma once
+#include "scheduler.cuh"
+#include "softmax.cuh"
+
+constexpr uint64_t kRecordReady = 0x7f8c5d13ffa96e27ull;
+
+// One grid row's share of scratch: a mark for each rank, then row 0 of each rank, and so on. A mark
+// is padded to 16 bytes. A row is (max, sum), padded likewise, and kWidth columns. The host
+// provides record_bytes for each rank's mark and rows.
+template <int kWidth>
+class Records {
+ public:
+  __device__ explicit Records(const KernelParams& p)
+      : marks(reinterpret_cast<float4*>(
+            p.scratch + static_cast<uint64_t>(grid_row() * gridDim.x) * p.record_bytes)) {}
+
+  __device__ void write(int row, int column, const Partial& partial) const {
+    float4* mine = my_row(row);
+    if (column == 0) *reinterpret_cast<float2*>(mine) = {partial.max, partial.sum};
+    mine[1 + column / 4] = partial.out;
+  }
+
+  // One thread calls this, after a barrier with every thread that wrote.
+  __device__ void publish() const { store_release(mark_of(split_rank()), kRecordReady); }
+
+  // One thread calls this for each helper, before a barrier with every thread that merges.
+  __device__ void claim(int helper) const {
+    uint64_t* mark = mark_of(split_rank() + 1 + helper);
+    while (load_acquire(mark) != kRecordReady) {}
+    *mark = 0;
+  }
+
+  // In rank order, so that results repeat bit for bit, and kBatch at a time, so that loads overlap.
+  template <int kBatch>
+  __device__ void merge_helpers(int num_helpers, int row, int column, Partial& total) const {
+    const float4* theirs = my_row(row) + kRowVectors;
+#pragma unroll 1
+    for (int left = num_helpers; left > 0; left -= kBatch, theirs += kBatch * kRowVectors) {
+      Partial batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float4* one = theirs + i * kRowVectors;
+        if (i < left) {
+          const float2 statistics = load_coherent(reinterpret_cast<const float2*>(one));
+          batch[i] = {statistics.x, statistics.y, load_coherent(one + 1 + column / 4)};
+        }
+      }
+      total.merge(batch);
+    }
+  }
+
+ private:
+  static constexpr int kRowVectors = 1 + kWidth / 4;
+  float4* marks;
+
+  __device__ uint64_t* mark_of(int rank) const { return reinterpret_cast<uint64_t*>(marks + rank); }
+
+  __device__ float4* my_row(int row) const {
+    return marks + gridDim.x + (row * gridDim.x + split_rank()) * kRowVectors;
+  }
+};

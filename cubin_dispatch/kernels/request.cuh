@@ -1,0 +1,33 @@
+// One request's extent, read from the device-side lengths.
+#pragma once
+#include "ptx.cuh"
+
+struct Request {
+  int index;
+  int q_start, q_len;  // rows of the query tensor
+  int kv_len;
+  // The host cannot check device data. Lengths that overrun their tensors are clamped, so that
+  // nothing is read out of bounds, and flagged, so that the result is NaN and not plausible.
+  int corrupt;
+
+  __device__ int position_of(int q_token) const { return kv_len - q_len + q_token; }
+};
+
+__device__ inline Request read_request(const KernelParams& p, int index) {
+  const int kv_len = load_coherent(p.kv_lens + index);
+  int q_start = index * p.max_q_len, q_len = p.max_q_len;
+  if (p.q_offsets) {
+    const int start = load_coherent(p.q_offsets + index);
+    const int end = load_coherent(p.q_offsets + index + 1);
+    q_start = min(max(start, 0), p.num_q_tokens);
+    q_len = min(max(end, q_start), p.num_q_tokens) - q_start;
+  }
+  const bool corrupt = kv_len < 0 || kv_len > p.kv_capacity || q_len > p.max_q_len;
+  return {index, q_start, min(q_len, p.max_q_len), min(max(kv_len, 0), p.kv_capacity), corrupt};
+}
+
+__device__ inline Request broadcast(const Request& mine, int lane) {
+  return {__shfl_sync(kAllLanes, mine.index, lane), __shfl_sync(kAllLanes, mine.q_start, lane),
+          __shfl_sync(kAllLanes, mine.q_len, lane), __shfl_sync(kAllLanes, mine.kv_len, lane),
+          __shfl_sync(kAllLanes, mine.corrupt, lane)};
+}

@@ -1,0 +1,133 @@
+// Split-KV, balanced on the device from the real lengths.
+//
+// The requests are laid end to end. Each costs one opening unit, then a unit for each of its KV
+// tiles, and the gridDim.x CTAs of a grid row take equal runs of units. The CTA that holds a
+// request's opening unit owns its output; CTAs that hold later tiles are its helpers. A CTA
+// therefore helps at most once, with its first piece of work, and is helped at most once, with
+// its last.
+#pragma once
+#include "request.cuh"
+
+struct TileRange {
+  int begin, end;
+};
+
+struct Work {
+  Request request;
+  TileRange tiles;
+  int is_helper;
+  int num_helpers;  // the CTAs of the next ranks
+};
+
+__device__ inline int grid_row() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+// An owner waits for its helpers. They get the lower block indices, which the GPU starts first,
+// so the wait ends even when the grid is not resident all at once.
+__device__ inline int split_rank() { return gridDim.x - 1 - blockIdx.x; }
+
+__device__ inline int inclusive_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value += below;
+  }
+  return value;
+}
+
+// Runs on one whole warp. Tiling::tiles_of(p, request) names the KV tiles that a request needs.
+template <class Tiling>
+class SplitScheduler {
+ public:
+  __device__ explicit SplitScheduler(const KernelParams& params) : p(params) {
+    const int lane = threadIdx.x % 32;
+    const int per_lane = (p.batch_size + 31) / 32;
+    int lane_units = 0, longest = 0;
+    if (per_lane == 1) {
+      read_window(0);
+      lane_units = longest = units;
+    } else {
+#pragma unroll 8
+      for (int i = 0; i < per_lane; ++i) {
+        const int cost = units_of(read_clamped(lane * per_lane + i), lane * per_lane + i);
+        lane_units += cost;
+        longest = max(longest, cost);
+      }
+    }
+    const int lane_end = inclusive_sum(lane_units);
+    choose_share(__reduce_add_sync(kAllLanes, lane_units), __reduce_max_sync(kAllLanes, longest));
+    if (per_lane == 1) {
+      mark_pending(lane_end);
+    } else {
+      const int first_lane = min(__popc(__ballot_sync(kAllLanes, lane_end <= begin)), 31);
+      next_window = first_lane * per_lane;
+      units_before_next_window = __shfl_sync(kAllLanes, lane_end - lane_units, first_lane);
+    }
+  }
+
+  __device__ bool next(Work& work) {
+    while (!pending) {
+      if (units_before_next_window >= end || next_window >= p.batch_size) return false;
+      read_window(next_window);
+      mark_pending(units_before_next_window + inclusive_sum(units));
+    }
+    const int lane = __ffs(pending) - 1;
+    pending &= pending - 1;
+    work.request = broadcast(request, lane);
+    const TileRange all = Tiling::tiles_of(p, work.request);
+    const int last = __shfl_sync(kAllLanes, request_end, lane) - 1;
+    const int opening = last - (all.end - all.begin);
+    work.tiles = {all.begin + max(begin - opening - 1, 0), all.end - max(last + 1 - end, 0)};
+    work.is_helper = opening < begin;
+    work.num_helpers = work.is_helper || last < end ? 0 : rank_holding(last) - split_rank();
+    return true;
+  }
+
+ private:
+  const KernelParams& p;
+  int share, longer_shares;  // the first `longer_shares` ranks take one unit more than `share`
+  int begin, end;            // this CTA's units
+  // A window is 32 consecutive requests, one a lane.
+  Request request;
+  int units, request_end;
+  uint32_t pending = 0;  // lanes whose request this CTA has yet to visit
+  int next_window = 0, units_before_next_window = 0;
+
+  __device__ Request read_clamped(int index) const {
+    return read_request(p, min(index, p.batch_size - 1));
+  }
+
+  __device__ int units_of(const Request& candidate, int index) const {
+    const TileRange tiles = Tiling::tiles_of(p, candidate);
+    return index < p.batch_size ? 1 + tiles.end - tiles.begin : 0;
+  }
+
+  __device__ void read_window(int first) {
+    request = read_clamped(first + threadIdx.x % 32);
+    units = units_of(request, first + threadIdx.x % 32);
+    next_window = first + 32;
+  }
+
+  __device__ void mark_pending(int units_through_lane) {
+    request_end = units_through_lane;
+    pending = __ballot_sync(kAllLanes, max(request_end - units, begin) < min(request_end, end));
+    units_before_next_window = __shfl_sync(kAllLanes, request_end, 31);
+  }
+
+  // A request of n units, cut into shares of s, takes s + merge_cost * n / s: least at the root.
+  __device__ void choose_share(uint32_t total, int longest) {
+    const uint32_t least_share = max(1, static_cast<int>(fast_sqrt(longest * p.merge_cost)));
+    const uint32_t ranks = min(gridDim.x, max(total / least_share, 1u));
+    share = total / ranks;
+    longer_shares = total - share * ranks;
+    const int rank = split_rank();
+    begin = rank < ranks ? first_unit_of(rank) : 0;
+    end = rank < ranks ? first_unit_of(rank + 1) : 0;
+  }
+
+  __device__ int first_unit_of(int rank) const { return rank * share + min(rank, longer_shares); }
+
+  __device__ int rank_holding(uint32_t unit) const {
+    const bool in_longer = unit < first_unit_of(longer_shares);
+    return (in_longer ? unit : unit - longer_shares) / (share + in_longer);
+  }
+};

@@ -1,0 +1,125 @@
+"""The layouts that hopper-fmha kernels can read, and the params fields that describe them."""
+
+from .._errors import UnsupportedProblemError
+from .._launch import Address, FieldValue, Number, TensorMap
+from .._problem import DType, Operand, Problem, Scalar, Scale
+from ._hopper_index import HEAD_DIM_STEP
+
+_OUT_DTYPES = (DType.BF16, DType.FP16, DType.E4M3)
+_COPY_BYTES = 16  # TMA and cp.async both move aligned runs of this size
+_PANEL_BYTES = 128  # the widest swizzle
+# Keeps positions, windows and their differences inside the kernels' 32-bit arithmetic.
+_MAX_TOKENS = 1 << 30
+
+
+def check_layouts(problem: Problem) -> None:
+    if problem.out.dtype not in _OUT_DTYPES:
+        raise UnsupportedProblemError(
+            f"sm_90 kernels cannot write {problem.out.dtype} output. Make {problem.out.name} or "
+            "out_dtype bf16, fp16 or e4m3."
+        )
+    if problem.value.dtype != problem.key.dtype:
+        raise UnsupportedProblemError(
+            f"{problem.key.name} is {problem.key.dtype} but {problem.value.name} is "
+            f"{problem.value.dtype}. sm_90 kernels need one dtype for K and V."
+        )
+    for pool in (problem.key, problem.value):
+        if (width := pool.shape[-1]) % HEAD_DIM_STEP:
+            below = width - width % HEAD_DIM_STEP
+            raise UnsupportedProblemError(
+                f"{pool.name} has head_dim {width}, but sm_90 kernels need a multiple of "
+                f"{HEAD_DIM_STEP}. Pad it to {below + HEAD_DIM_STEP} with zeros."
+            )
+        if any(stride % _COPY_BYTES for stride in pool.stride_bytes[:-1]):
+            raise UnsupportedProblemError(
+                f"{pool.name} has page, head and token strides of {pool.stride_bytes[:-1]} bytes, "
+                f"but each must be a multiple of {_COPY_BYTES}. The cache is never copied: "
+                "allocate it with aligned rows."
+            )
+    for rows in (problem.query, problem.out):
+        if any(stride % 2 for stride in rows.strides[:-1]):
+            raise UnsupportedProblemError(
+                f"{rows.name} has token and head strides {rows.strides[:-1]}, but sm_90 kernels "
+                "need even ones. Pass a contiguous tensor."
+            )
+
+
+def kv_capacity(problem: Problem) -> int:
+    return min(problem.page_table.shape[-1] * problem.tokens_per_page, _MAX_TOKENS)
+
+
+def fits_tensor_map(pool: Operand) -> bool:
+    """False for an empty pool and for broadcast axes, which a tensor map cannot describe."""
+    axes = zip(pool.shape, pool.stride_bytes, strict=True)
+    return all(size == 1 or (size > 0 and 0 < stride < 1 << 40) for size, stride in axes)
+
+
+def pool_tensor_map(pool: Operand, kernel_head_dim: int, box_tokens: int) -> TensorMap:
+    """Columns beyond the real head_dim are out of bounds, so TMA fills them with zeros."""
+    pages, heads, tokens, width = pool.shape
+    page_bytes, head_bytes, token_bytes = (
+        stride or _COPY_BYTES for stride in pool.stride_bytes[:3]
+    )
+    panel_bytes = min(kernel_head_dim * pool.dtype.itemsize, _PANEL_BYTES)
+    return TensorMap(
+        address=Address.of(pool, _COPY_BYTES),
+        dtype={DType.BF16: "BFLOAT16", DType.FP16: "FLOAT16"}.get(pool.dtype, "UINT8"),
+        dims=(width, tokens, heads, pages),
+        strides=(token_bytes, head_bytes, page_bytes),
+        box=(panel_bytes // pool.dtype.itemsize, box_tokens, 1, 1),
+        swizzle=f"{panel_bytes}B",
+    )
+
+
+def _scale_fields(name: str, scale: Scale) -> dict[str, FieldValue]:
+    if isinstance(scale.source, Scalar):
+        return {name: Number(scale.source.name, scale.source.slot, scale.factor)}
+    if scale.source is None:
+        return {name: scale.factor}
+    return {name: scale.factor, f"{name}_tensor": Address.of(scale.source)}
+
+
+def operand_fields(problem: Problem) -> dict[str, FieldValue]:
+    """Every field that follows from the call alone, whatever the tiling."""
+    query, out, table = problem.query, problem.out, problem.page_table
+    window_left = _MAX_TOKENS if problem.window_left is None else problem.window_left
+    fields: dict[str, FieldValue] = {
+        "query": Address.of(query, 2 * query.dtype.itemsize),
+        "q_token_stride": query.strides[0],
+        "q_head_stride": query.strides[1],
+        "q_dtype": query.dtype,
+        "out": Address.of(out, 2 * out.dtype.itemsize),
+        "out_token_stride": out.strides[0],
+        "out_head_stride": out.strides[1],
+        "out_dtype": out.dtype,
+        "key": Address.of(problem.key, _COPY_BYTES),
+        "value": Address.of(problem.value, _COPY_BYTES),
+        "page_table": Address.of(table),
+        "table_request_stride": table.strides[0],
+        "table_v_offset": table.strides[1],
+        "kv_lens": Address.of(problem.kv_lens),
+        "batch_size": problem.batch_size,
+        "num_q_tokens": query.shape[0],
+        "max_q_len": problem.max_q_len,
+        "group_size": problem.group_size,
+        "head_dim_qk": problem.key.shape[-1],
+        "head_dim_v": problem.value.shape[-1],
+        "num_pages": min(problem.key.shape[0], problem.value.shape[0]),
+        "tokens_per_page_log2": problem.tokens_per_page.bit_length() - 1,
+        "kv_capacity": kv_capacity(problem),
+        "window_left": min(window_left, _MAX_TOKENS),
+        "soft_cap": problem.soft_cap or 0.0,
+        **_scale_fields("qk_scale", problem.qk_scale),
+        **_scale_fields("out_scale", problem.out_scale),
+    }
+    for prefix, pool in (("k", problem.key), ("v", problem.value)):
+        for axis, stride in zip(("page", "head", "token"), pool.stride_bytes, strict=False):
+            fields[f"{prefix}_{axis}_bytes"] = stride
+    for name in ("lse", "q_offsets", "sinks", "draft_mask"):
+        if (operand := getattr(problem, name)) is not None:
+            fields[name] = Address.of(operand)
+    if problem.lse is not None:
+        fields["lse_token_stride"], fields["lse_head_stride"] = problem.lse.strides
+    if problem.draft_mask is not None:
+        fields["draft_mask_token_stride"] = problem.draft_mask.strides[0]
+    return fields

@@ -1,0 +1,1 @@
+"""Builds the hopper-fmha bundle: `python -m tools.bundle [--pin]`."""

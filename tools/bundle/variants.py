@@ -1,0 +1,92 @@
+"""The cubins of hopper-fmha, and the keys that each one serves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask, Phase
+from cubin_dispatch._problem import DType
+from cubin_dispatch.selectors._hopper_decode import MATH_WARPS
+
+_SM_SHARED_BYTES = 228 << 10
+_CTA_RESERVED_BYTES = 1 << 10
+_HEAD_DIMS = (64, 128, 256)
+
+
+@dataclass(frozen=True)
+class DecodeVariant:
+    """Masks, page size, output dtype and the rest are run-time parameters: they cost no speed."""
+
+    kv_dtype: DType
+    head_dim: int
+    warp_rows: int
+
+    source = "decode.cu"
+    # About 100 KB in flight for each SM, four times what DRAM's latency asks for.
+    stages = 3
+
+    @property
+    def name(self) -> str:
+        return f"decode_{self.kv_dtype}_d{self.head_dim}_q{self.warp_rows}"
+
+    @property
+    def slice_tokens(self) -> int:
+        """4 KB of K a step, or the 16 keys that mma takes if those are more."""
+        return max(16, 4096 // (self.head_dim * self.kv_dtype.itemsize))
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of `Shared`, which the kernel asserts."""
+        stage = 2 * MATH_WARPS * self.slice_tokens * self.head_dim * self.kv_dtype.itemsize
+        exchange, barriers_and_queue = MATH_WARPS * 8 * self.head_dim * 4, 1024
+        return self.stages * stage + exchange + barriers_and_queue
+
+    @property
+    def macros(self) -> dict[str, object]:
+        # Room for two CTAs lets the next launch settle in while this one runs.
+        fits_twice = 2 * (self.shared_bytes + _CTA_RESERVED_BYTES) <= _SM_SHARED_BYTES
+        return {
+            "KERNEL_NAME": self.name,
+            "KV_DTYPE": f"k{self.kv_dtype.name.capitalize()}",
+            "HEAD_DIM": self.head_dim,
+            "WARP_ROWS": self.warp_rows,
+            "SLICE_TOKENS": self.slice_tokens,
+            "KV_STAGES": self.stages,
+            "CTAS_PER_SM": 2 if fits_twice else 1,
+            "SHARED_BYTES": self.shared_bytes,
+        }
+
+    def index_rows(self) -> Iterator[dict[str, Any]]:
+        is_fp8 = self.kv_dtype == DType.E4M3
+        narrower = max((dim for dim in _HEAD_DIMS if dim < self.head_dim), default=0)
+        for q_dtype in (DType.BF16, DType.FP16, DType.E4M3) if is_fp8 else (self.kv_dtype,):
+            for mask in Mask:
+                key = KEY.pack(
+                    phase=Phase.DECODE,
+                    mask=mask,
+                    tokens_per_page_log2=DYNAMIC_PAGE,
+                    q_dtype=q_dtype,
+                    kv_dtype=self.kv_dtype,
+                    head_dim_by_16=self.head_dim // 16,
+                    tile_q_log2=self.warp_rows.bit_length() - 1,
+                    tile_kv_log2=(MATH_WARPS * self.slice_tokens).bit_length() - 1,
+                )
+                yield {
+                    "name": self.name,
+                    "file": f"{self.name}.cubin",
+                    "arch": "sm_90a",
+                    "key": key,
+                    "q_dtypes": [str(q_dtype)],
+                    "kv_dtype": str(self.kv_dtype),
+                    "head_dims": list(range(narrower + 16, self.head_dim + 1, 16)),
+                    "threads": 32 * (MATH_WARPS + 1),
+                    "shared_bytes": self.shared_bytes,
+                }
+
+
+VARIANTS = [
+    DecodeVariant(kv_dtype, head_dim, warp_rows)
+    for kv_dtype in (DType.BF16, DType.FP16, DType.E4M3)
+    for head_dim in _HEAD_DIMS
+    for warp_rows in (8, 16)
+]
