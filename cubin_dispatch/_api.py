@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._decode import PreparedDecode, address_or_number, layout_of, run_decode
-from ._decode_problem import DecodeArguments, Dialect
+from ._decode_problem import DecodeOperands, Dialect, describe_decode
+from ._dispatch import Prepared, attend, prepare
 from ._dry_run import stand_in
 from ._errors import InvalidArgumentError
+from ._paged import split_cache
 
 KvCache = Tensor | tuple[Tensor, Tensor]
 
@@ -60,17 +61,11 @@ def decode(
     """
     q_len = _q_len_of(q_len, q_offsets)
     options = (_NATIVE, kv_layout, q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None)
-    return run_decode(
-        options, query, kv_cache, out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
+    operands = (
+        query, *split_cache(kv_cache), out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
         softmax_scale, out_scale,
     )  # fmt: skip
-
-
-def _cache_layout(kv_cache: Any) -> Any:
-    if isinstance(kv_cache, Tensor):
-        return layout_of(kv_cache)
-    key, value = kv_cache
-    return layout_of(key), layout_of(value)
+    return attend(describe_decode, options, operands)
 
 
 class DecodePlan:
@@ -80,23 +75,18 @@ class DecodePlan:
     present contents. Threads and streams may share it.
     """
 
-    def __init__(self, call: DecodeArguments) -> None:
-        self._prepared = prepared = PreparedDecode(call)
-        self._runs_on_gpu = stand_in.get() is None
-        self._query_layout = layout_of(call.query)
-        self._cache_layout = _cache_layout(call.kv_cache)
-        self._out_layout = layout_of(prepared.new_out() if call.out is None else call.out)
-        self._lse_layout = None
-        if call.lse is not None or prepared.return_lse:
-            self._lse_layout = layout_of(prepared.new_lse() if call.lse is None else call.lse)
-        # Aliases keep the checked shapes even if the caller's tensors are reshaped in place.
-        held = [x.detach() if isinstance(x, Tensor) else x for x in call]
-        self._call = DecodeArguments(*held)._replace(
-            query=None, kv_cache=None, out=call.out, lse=call.lse
-        )
-        self._page_table, self._kv_lens = self._call.page_table, self._call.kv_lens
-        rest = self._call[DecodeArguments._fields.index("q_offsets") :]
-        self._rest, self._rest_has_tensors = rest, any(isinstance(x, Tensor) for x in rest)
+    def __init__(self, options: tuple[Any, ...], operands: DecodeOperands) -> None:
+        self._options, self._out, self._lse = options, operands.out, operands.lse
+        self._held = tuple(operands[DecodeOperands._fields.index("workspace") :])
+        self._prepared: dict[tuple[bool, bool, bool], Prepared] = {}
+        self._prepare(operands)
+
+    def _prepare(self, operands: DecodeOperands) -> Prepared:
+        prepared = prepare(describe_decode, self._options, operands)
+        if stand_in.get() is None:
+            omitted = operands.value is ..., operands.out is None, operands.lse is None
+            self._prepared[omitted] = prepared
+        return prepared
 
     def run(
         self,
@@ -108,50 +98,21 @@ class DecodePlan:
     ) -> Any:
         """Returns what `decode` would. `out` and `lse` default to those that the plan was given.
 
-        Tensors laid out otherwise than the planned ones take the slower path of `decode`.
+        Tensors laid out otherwise than before are checked afresh, which takes longer.
         """
+        key, value = split_cache(kv_cache)
         if out is None:
-            out = self._call.out
+            out = self._out
         if lse is None:
-            lse = self._call.lse
-        prepared = self._prepared
-        try:
-            as_planned = (
-                layout_of(query) == self._query_layout
-                and _cache_layout(kv_cache) == self._cache_layout
-                and (out is None or layout_of(out) == self._out_layout)
-                and (lse is None or layout_of(lse) == self._lse_layout)
-            )
-        except (AttributeError, TypeError, ValueError, RuntimeError):
-            as_planned = False
-        if not (as_planned and self._runs_on_gpu and stand_in.get() is None):
-            return run_decode(
-                *self._call._replace(query=query, kv_cache=kv_cache, out=out, lse=lse)
-            )
-
-        stream = prepared.current_stream(prepared.ordinal)
-        if out is None:
-            out = prepared.new_out()
-        if lse is None and prepared.return_lse:
-            lse = prepared.new_lse()
-        scratch = prepared.scratch(stream)
-        if isinstance(kv_cache, Tensor):
-            key_address = value_address = kv_cache.data_ptr()
-        else:
-            key_address, value_address = kv_cache[0].data_ptr(), kv_cache[1].data_ptr()
-        values = (  # in the order of Slot
-            query.data_ptr(),
-            key_address,
-            value_address,
-            out.data_ptr(),
-            lse is None or lse.data_ptr(),
-            scratch.data_ptr(),
-            self._page_table.data_ptr(),
-            self._kv_lens.data_ptr(),
-            *(map(address_or_number, self._rest) if self._rest_has_tensors else self._rest),
-        )
-        prepared.run(values, stream)
-        return (out, lse) if prepared.return_lse else out
+            lse = self._lse
+        operands = (query, key, value, out, lse, *self._held)
+        prepared = self._prepared.get((value is ..., out is None, lse is None))
+        if prepared is not None and stand_in.get() is None:
+            tensors = prepared.pick_tensors(operands)
+            if prepared.guard(*tensors):
+                return prepared.launch(operands, tensors)
+        prepared = self._prepare(DecodeOperands(*operands))
+        return prepared.launch(operands, prepared.pick_tensors(operands))
 
 
 def plan_decode(
@@ -177,5 +138,6 @@ def plan_decode(
     """Takes the arguments of `decode`, checks them and loads the kernel, but launches nothing."""
     q_len = _q_len_of(q_len, q_offsets)
     options = (_NATIVE, kv_layout, q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None)
-    tensors = (query, kv_cache, out, lse, None, page_table, kv_lens, q_offsets, sinks, None)
-    return DecodePlan(DecodeArguments(options, *tensors, softmax_scale, out_scale))
+    key, value = split_cache(kv_cache)
+    tensors = (query, key, value, out, lse, None, page_table, kv_lens, q_offsets, sinks, None)
+    return DecodePlan(options, DecodeOperands(*tensors, softmax_scale, out_scale))

@@ -18,6 +18,7 @@ FLOAT_DTYPES = {
     torch.uint8: DType.NVFP4,
     torch.float32: DType.FP32,
 }
+TORCH_DTYPES = {ours: theirs for theirs, ours in FLOAT_DTYPES.items()}
 FLOAT32 = {torch.float32: DType.FP32}
 INDEX_DTYPES = {torch.int32: DType.INT32, torch.uint32: DType.INT32}
 BIT_DTYPES = {torch.uint16: DType.UINT16, torch.int16: DType.UINT16}

@@ -1,6 +1,5 @@
 """From a decode call's arguments to a Problem. Runs once for each new kind of call."""
 
-import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -23,24 +22,6 @@ from ._arguments import (
 from ._errors import InvalidArgumentError, UnsupportedProblemError
 from ._paged import describe_cache, describe_table
 from ._problem import DType, Operand, Problem, Scale, Workspace
-
-
-class Slot(enum.IntEnum):
-    """The order of a decode call's values."""
-
-    QUERY = 0
-    KEY = enum.auto()
-    VALUE = enum.auto()
-    OUT = enum.auto()
-    LSE = enum.auto()
-    WORKSPACE = enum.auto()
-    PAGE_TABLE = enum.auto()
-    KV_LENS = enum.auto()
-    Q_OFFSETS = enum.auto()
-    SINKS = enum.auto()
-    DRAFT_MASK = enum.auto()
-    QK_SCALE = enum.auto()
-    OUT_SCALE = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +50,12 @@ class DecodeOptions(NamedTuple):
     shared_page_table: bool | None
 
 
-class DecodeArguments(NamedTuple):
-    options: Any  # DecodeOptions, or a plain tuple of the same
+class DecodeOperands(NamedTuple):
+    """Likewise. `key` and `value` come from split_cache."""
+
     query: Any
-    kv_cache: Any
+    key: Any
+    value: Any
     out: Any
     lse: Any
     workspace: Any
@@ -83,6 +66,9 @@ class DecodeArguments(NamedTuple):
     draft_mask: Any
     qk_scale: Any
     out_scale: Any
+
+
+_SLOT = {name: slot for slot, name in enumerate(DecodeOperands._fields)}
 
 
 def _check_heads(query: Operand, key: Operand, kv_layout: str) -> None:
@@ -120,15 +106,15 @@ def _require_requests(operand: Operand, batch_size: int) -> None:
         )
 
 
-def _packed(name: str, slot: Slot, dtype: DType, shape: tuple[int, ...]) -> Operand:
+def _packed(name: str, dtype: DType, shape: tuple[int, ...]) -> Operand:
     strides, span = [], 1
     for size in reversed(shape):
         strides.append(span if size > 1 else 0)
         span *= size
-    return Operand(name, slot, dtype, shape, tuple(reversed(strides)))
+    return Operand(name, _SLOT[name], dtype, shape, tuple(reversed(strides)))
 
 
-def output_dtype(query: torch.Tensor, out: Any, out_dtype: Any) -> torch.dtype:
+def _output_dtype(query: torch.Tensor, out: Any, out_dtype: Any) -> torch.dtype:
     if out_dtype is None:
         return query.dtype if out is None else out.dtype
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in FLOAT_DTYPES:
@@ -144,22 +130,22 @@ def output_dtype(query: torch.Tensor, out: Any, out_dtype: Any) -> torch.dtype:
 
 
 def _describe_results(
-    describer: Describer, call: DecodeArguments, options: DecodeOptions, shape: tuple[int, ...]
+    describer: Describer, call: DecodeOperands, options: DecodeOptions, shape: tuple[int, ...]
 ) -> tuple[Operand, Operand | None]:
     """`out` and `lse` as given, or as they will be allocated."""
     out = lse = None
     if call.out is not None:
-        out = describer.operand("out", Slot.OUT, call.out, FLOAT_DTYPES)
+        out = describer.operand("out", _SLOT["out"], call.out, FLOAT_DTYPES)
         require_shape(out, shape, "the query's tokens and heads, and V's head_dim")
         require_distinct_elements(out)
-    dtype = FLOAT_DTYPES[output_dtype(call.query, call.out, options.out_dtype)]
+    dtype = FLOAT_DTYPES[_output_dtype(call.query, call.out, options.out_dtype)]
     if call.lse is not None:
-        lse = describer.operand("lse", Slot.LSE, call.lse, FLOAT32, packed_rows=False)
+        lse = describer.operand("lse", _SLOT["lse"], call.lse, FLOAT32, packed_rows=False)
         require_shape(lse, shape[:2], "the query's tokens and heads")
         require_distinct_elements(lse)
     elif options.return_lse:
-        lse = _packed("lse", Slot.LSE, DType.FP32, shape[:2])
-    return out or _packed("out", Slot.OUT, dtype, shape), lse
+        lse = _packed("lse", DType.FP32, shape[:2])
+    return out or _packed("out", dtype, shape), lse
 
 
 def _describe_draft_mask(mask: Operand, tokens: int, q_len: int) -> Operand:
@@ -181,38 +167,44 @@ def _describe_draft_mask(mask: Operand, tokens: int, q_len: int) -> Operand:
     return mask
 
 
-def describe_decode(call: DecodeArguments) -> Problem:
-    options = DecodeOptions(*call.options)
+def describe_decode(given_options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    options, call = DecodeOptions(*given_options), DecodeOperands(*operands)
     dialect, describer = options.dialect, Describer("query", call.query)
     word = dialect.word
 
-    def optional(name: str, slot: Slot, dtypes: dict[torch.dtype, DType]) -> Operand | None:
+    def optional(name: str, dtypes: dict[torch.dtype, DType]) -> Operand | None:
         value = getattr(call, name)
-        return None if value is None else describer.operand(word(name), slot, value, dtypes)
+        return None if value is None else describer.operand(word(name), _SLOT[name], value, dtypes)
 
     one_of("return_lse", options.return_lse, (False, True))
     one_of(word("pdl"), options.pdl, (None, False, True))
-    query = describer.operand("query", Slot.QUERY, call.query, FLOAT_DTYPES)
+    query = describer.operand("query", _SLOT["query"], call.query, FLOAT_DTYPES)
     require_rank(query, "tokens, heads, head_dim")
-    key, value = describe_cache(describer, call.kv_cache, (Slot.KEY, Slot.VALUE), options.kv_layout)
+    key, value = describe_cache(
+        describer, (call.key, call.value), (_SLOT["key"], _SLOT["value"]), options.kv_layout
+    )
     _check_heads(query, key, options.kv_layout)
     out_width = value.shape[-1] * (2 if value.dtype == DType.NVFP4 else 1)
     out, lse = _describe_results(describer, call, options, (*query.shape[:2], out_width))
 
     q_len = integer(word("q_len"), options.q_len, least=1)
-    q_offsets = optional("q_offsets", Slot.Q_OFFSETS, INDEX_DTYPES)
+    q_offsets = optional("q_offsets", INDEX_DTYPES)
     batch_size = _count_requests(query, q_offsets, q_len, word("q_len"))
     table = describe_table(
-        describer, word("page_table"), Slot.PAGE_TABLE, call.page_table, options.shared_page_table
+        describer,
+        word("page_table"),
+        _SLOT["page_table"],
+        call.page_table,
+        options.shared_page_table,
     )
-    kv_lens = describer.operand(word("kv_lens"), Slot.KV_LENS, call.kv_lens, INDEX_DTYPES)
+    kv_lens = describer.operand(word("kv_lens"), _SLOT["kv_lens"], call.kv_lens, INDEX_DTYPES)
     require_rank(kv_lens, "requests")
     _require_requests(table, batch_size)
     _require_requests(kv_lens, batch_size)
 
-    if (sinks := optional("sinks", Slot.SINKS, FLOAT32)) is not None:
+    if (sinks := optional("sinks", FLOAT32)) is not None:
         require_shape(sinks, query.shape[1:2], "one logit for each query head")
-    if (draft_mask := optional("draft_mask", Slot.DRAFT_MASK, BIT_DTYPES)) is not None:
+    if (draft_mask := optional("draft_mask", BIT_DTYPES)) is not None:
         draft_mask = _describe_draft_mask(draft_mask, query.shape[0], q_len)
     window_left = -1 if options.window_left is None else options.window_left
     window_left = integer("window_left", window_left, least=-1)
@@ -221,9 +213,9 @@ def describe_decode(call: DecodeArguments) -> Problem:
         qk_scale = Scale(None, query.shape[-1] ** -0.5)
     else:
         qk_scale = describer.scale(
-            word("softmax_scale"), Slot.QK_SCALE, call.qk_scale, dialect.qk_scale_factor
+            word("softmax_scale"), _SLOT["qk_scale"], call.qk_scale, dialect.qk_scale_factor
         )
-    workspace = Workspace(word("workspace"), Slot.WORKSPACE, dialect.reserved_workspace_bytes)
+    workspace = Workspace(word("workspace"), _SLOT["workspace"], dialect.reserved_workspace_bytes)
     if call.workspace is not None:
         size = describer.workspace_bytes(workspace.name, call.workspace)
         workspace = replace(workspace, given_bytes=size)
@@ -234,6 +226,7 @@ def describe_decode(call: DecodeArguments) -> Problem:
         value=value,
         out=out,
         lse=lse,
+        returns_lse=bool(options.return_lse),
         page_table=table,
         kv_lens=kv_lens,
         workspace=workspace,
@@ -241,7 +234,7 @@ def describe_decode(call: DecodeArguments) -> Problem:
         max_q_len=q_len,
         q_offsets=q_offsets,
         qk_scale=qk_scale,
-        out_scale=describer.scale(word("out_scale"), Slot.OUT_SCALE, call.out_scale),
+        out_scale=describer.scale(word("out_scale"), _SLOT["out_scale"], call.out_scale),
         sinks=sinks,
         draft_mask=draft_mask,
         window_left=None if window_left < 0 else window_left,

@@ -12,8 +12,8 @@ from ._launch import Address, LaunchSpec, Number, TensorMap
 
 TensorMapEncoder = Callable[[TensorMap, int], bytes]
 
-# Enough for every layer's cache of the deepest models, many times over.
-_REMEMBERED_VALUES = 2048
+# Enough for every layer's cache of the deepest models, several times over.
+REMEMBERED_VALUES = 1024
 
 
 def resolve_address(pointer: Address, base: int) -> int:
@@ -58,7 +58,7 @@ class _Piece(dict[Any, bytes]):
         self._encode, self._before, self._after = encode, before, after
 
     def __missing__(self, value: Any) -> bytes:
-        if len(self) >= _REMEMBERED_VALUES:
+        if len(self) >= REMEMBERED_VALUES:
             self.clear()
         piece = self[value] = self._before + self._encode(value) + self._after
         return piece
@@ -78,8 +78,17 @@ def _changing_field(
     return value.slot, lambda x: _encode_number(layout, value.name, convert(x) * value.factor)
 
 
-def make_packer(spec: LaunchSpec, encode_map: TensorMapEncoder) -> Callable[[Sequence[Any]], bytes]:
-    """A function from a call's values to its params. It shares no buffer, so threads may race."""
+def picker(positions: Sequence[int]) -> Callable[[Any], Any]:
+    """Like itemgetter, but gives a tuple's items as a tuple however few they are."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def make_packer(
+    spec: LaunchSpec, slots: Sequence[int], encode_map: TensorMapEncoder
+) -> Callable[[tuple[Any, ...]], bytes]:
+    """A function from the contents of `slots`, in that order, to params. Threads may share it."""
     ctypes_of = {entry[0]: entry[1] for entry in spec.params_type._fields_}
     constants = bytearray(ctypes.sizeof(spec.params_type))
     changing = []
@@ -100,7 +109,6 @@ def make_packer(spec: LaunchSpec, encode_map: TensorMapEncoder) -> Callable[[Seq
     ]
     if not pieces:
         return lambda values: template
-    # The spare slot makes itemgetter return a tuple even for one piece; map() drops it.
-    pick = itemgetter(*(slot for _, _, slot, _ in changing), 0)
+    pick = picker([slots.index(slot) for _, _, slot, _ in changing])
     join = b"".join
     return lambda values: join(map(getitem, pieces, pick(values)))

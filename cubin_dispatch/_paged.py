@@ -7,6 +7,7 @@ from ._arguments import FLOAT_DTYPES, INDEX_DTYPES, Describer, one_of, require_r
 from ._errors import InvalidArgumentError, UnsupportedProblemError
 from ._problem import Operand
 
+_SEQUENCES = (tuple, list)
 _AXES = {"HND": "KV heads, tokens per page, head_dim", "NHD": "tokens per page, KV heads, head_dim"}
 
 
@@ -18,34 +19,41 @@ def _with_axes(operand: Operand, *axes: int) -> Operand:
     )
 
 
-def _split_pools(
-    describer: Describer, kv_cache: Any, slots: tuple[int, int], axes: str
+def split_cache(kv_cache: Any) -> tuple[Any, ...]:
+    """Two operands. The second is `...` when the first is the whole cache."""
+    if isinstance(kv_cache, _SEQUENCES) and len(kv_cache) == 2:
+        return tuple(kv_cache)
+    return kv_cache, ...
+
+
+def _describe_pools(
+    describer: Describer, kv_cache: tuple[Any, Any], slots: tuple[int, int], axes: str
 ) -> tuple[Operand, Operand]:
-    if isinstance(kv_cache, tuple | list):
-        if len(kv_cache) != 2:
-            raise InvalidArgumentError(f"kv_cache has {len(kv_cache)} items, but must be (k, v).")
+    if isinstance(kv_cache[0], _SEQUENCES) and kv_cache[1] is ...:
+        raise InvalidArgumentError(f"kv_cache has {len(kv_cache[0])} items, but must be (k, v).")
+    if kv_cache[1] is not ...:
         key, value = (
             describer.operand(f"kv_cache[{i}]", slots[i], kv_cache[i], FLOAT_DTYPES) for i in (0, 1)
         )
         for pool in (key, value):
             require_rank(pool, f"pages, {axes}")
         return key, value
-    both = describer.operand("kv_cache", slots[0], kv_cache, FLOAT_DTYPES)
+    both = describer.operand("kv_cache", slots[0], kv_cache[0], FLOAT_DTYPES)
     if len(both.shape) != 5 or both.shape[1] not in (1, 2):
         raise InvalidArgumentError(
             f"kv_cache has shape {list(both.shape)}, but must be [pages, 1 or 2, {axes}], "
             "or a (k, v) pair of 4-D tensors."
         )
     key = _with_axes(both, 0, 2, 3, 4)
-    return key, replace(key, slot=slots[1], offset_bytes=both.stride_bytes[1])
+    return key, replace(key, offset_bytes=both.stride_bytes[1])
 
 
 def describe_cache(
-    describer: Describer, kv_cache: Any, slots: tuple[int, int], kv_layout: Any
+    describer: Describer, kv_cache: tuple[Any, Any], slots: tuple[int, int], kv_layout: Any
 ) -> tuple[Operand, Operand]:
-    """K and V, each as [pages, KV heads, tokens per page, head_dim]."""
+    """split_cache's result as K and V, each [pages, KV heads, tokens per page, head_dim]."""
     one_of("kv_layout", kv_layout, _AXES)
-    key, value = _split_pools(describer, kv_cache, slots, _AXES[kv_layout])
+    key, value = _describe_pools(describer, kv_cache, slots, _AXES[kv_layout])
     if key.shape[:-1] != value.shape[:-1]:
         raise InvalidArgumentError(
             f"{key.name} has shape {list(key.shape)} and {value.name} has {list(value.shape)}; "

@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 from ._artifacts import Bundle
 from ._launch import LaunchSpec, Selection, TensorMap
-from ._pack import make_packer
+from ._pack import REMEMBERED_VALUES, make_packer
 from ._problem import Device
 
-# Takes the call's addresses and numbers, by slot, and a stream handle.
-Runner = Callable[[Sequence[Any], int], None]
+# Takes a call's addresses and numbers, and a stream handle.
+Runner = Callable[[tuple[Any, ...], int], None]
 
 
 class Target(Protocol):
@@ -23,19 +23,27 @@ class Target(Protocol):
     def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Callable[[bytes, int], None]: ...
 
 
-def make_runner(selection: Selection, bundle: Bundle, target: Target) -> Runner:
-    packers = [make_packer(spec, target.encode_tensor_map) for spec in selection.launches]
+def make_runner(
+    selection: Selection, slots: Sequence[int], bundle: Bundle, target: Target
+) -> Runner:
+    """The runner takes the contents of `slots`, in that order."""
+    packers = [make_packer(spec, slots, target.encode_tensor_map) for spec in selection.launches]
     launchers = [target.launcher(bundle, spec) for spec in selection.launches]
     for spec in selection.launches:
         bundle.note_use(spec.kernel.file)
+    # torch's allocator hands out the same addresses step after step.
+    packed: dict[tuple[Any, ...], list[tuple[Callable[[bytes, int], None], bytes]]] = {}
 
-    if len(launchers) == 1:
-        (pack,), (launch,) = packers, launchers
-        return lambda values, stream: launch(pack(values), stream)
-
-    def run_all(values: Sequence[Any], stream: int) -> None:
-        # Packing can refuse an address, so all of it comes before the first launch.
-        for launch, params in zip(launchers, [pack(values) for pack in packers], strict=True):
+    def run(values: tuple[Any, ...], stream: int) -> None:
+        if (steps := packed.get(values)) is None:
+            if len(packed) >= REMEMBERED_VALUES:
+                packed.clear()
+            # Packing can refuse an address, so all of it comes before the first launch.
+            steps = [
+                (launch, pack(values)) for launch, pack in zip(launchers, packers, strict=True)
+            ]
+            packed[values] = steps
+        for launch, params in steps:
             launch(params, stream)
 
-    return run_all
+    return run

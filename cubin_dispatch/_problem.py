@@ -31,7 +31,7 @@ class DType(enum.IntEnum):
 class Scalar:
     """A number that may change from call to call without a new selection.
 
-    Each call hands its plan one tuple of such numbers and of addresses; `slot` indexes it.
+    Each call comes with one tuple of such numbers and of tensors; `slot` indexes it.
     """
 
     name: str
@@ -88,6 +88,7 @@ class Problem:
     qk_scale: Scale
     out_scale: Scale
     lse: Operand | None = None  # [tokens, heads]
+    returns_lse: bool = False
     q_offsets: Operand | None = None  # None: every request has max_q_len tokens
     sinks: Operand | None = None
     draft_mask: Operand | None = None  # [tokens, 16-bit words]

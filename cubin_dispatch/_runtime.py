@@ -1,4 +1,4 @@
-"""Ties a Problem to torch: the tensors' GPU, its current stream, and scratch memory."""
+"""What a launch needs from torch: the tensors' GPU, its current stream, and scratch memory."""
 
 import threading
 from collections.abc import Callable
@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ._dry_run import Recorder, stand_in
+from ._dry_run import Recorder
 from ._errors import InvalidArgumentError
-from ._families import family_for
 from ._launch import Selection
-from ._plan import Target, make_runner
-from ._problem import Problem
+from ._plan import Target
 
 if TYPE_CHECKING:
     from ._driver import Gpu
@@ -23,10 +21,6 @@ _SCRATCH_GRANULE = 1 << 20
 
 def _public_raw_stream(ordinal: int) -> int:
     return torch.cuda.current_stream(ordinal).cuda_stream
-
-
-def _no_stream(ordinal: int) -> int:
-    return 0
 
 
 # The public route builds a Stream object, which takes longer than the launch.
@@ -64,55 +58,23 @@ class _Scratch(threading.local):
     """Launches on one stream run in turn, so they can share a buffer."""
 
     def __init__(self) -> None:
-        self.by_stream: dict[tuple[int, int], torch.Tensor] = {}
+        self.by_stream: dict[tuple[Gpu, int], tuple[torch.Tensor, int]] = {}
 
 
 _scratch = _Scratch()
 
 
-class Prepared:
-    """All that is settled once for one kind of call."""
-
-    def __init__(self, problem: Problem, device: torch.device) -> None:
-        replacement = stand_in.get()
-        probe = replacement if isinstance(replacement, Probe) else None
-        self._gpu = gpu_of(device) if replacement is None else None
-        target = probe.target(device) if probe else (self._gpu or replacement)
-        family = family_for(target.device.arch)
-        selection = family.select(problem, target.device)
-        if probe:
-            probe.selections.append(selection)
-        _check_workspace(problem, selection)
-        if probe:
-            if probe.loads_kernels:
-                make_runner(selection, family.bundle, target)
-            target = Recorder(target.device)
-
-        self.run = make_runner(selection, family.bundle, target)
-        self.device, self.ordinal = device, device.index or 0
-        self.current_stream = _no_stream if self._gpu is None else raw_stream
-        self._scratch_bytes = selection.workspace_bytes
-
-    def scratch(self, stream: int) -> torch.Tensor:
-        """A workspace for a launch on `stream`. Hold it until that launch is queued."""
-        # A graph may be replayed on any stream, beside anything, so it gets memory of its own.
-        if self._gpu is None or (stream and self._gpu.is_capturing(stream)):
-            return torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device)
-        buffers = _scratch.by_stream
-        buffer = buffers.get((self.ordinal, stream))
-        if buffer is None or buffer.nbytes < self._scratch_bytes:
-            if len(buffers) >= _REMEMBERED_STREAMS:
-                buffers.clear()
-            size = self._scratch_bytes + -self._scratch_bytes % _SCRATCH_GRANULE
-            buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-            buffers[self.ordinal, stream] = buffer
-        return buffer
-
-
-def _check_workspace(problem: Problem, selection: Selection) -> None:
-    given, needed = problem.workspace.given_bytes, selection.workspace_bytes
-    if given is not None and given < needed:
-        raise InvalidArgumentError(
-            f"{problem.workspace.name} has {given} bytes, but this call needs {needed}. Pass a "
-            "larger one; cubin_dispatch.support(...).workspace_bytes tells the size beforehand."
-        )
+def scratch_for(gpu: "Gpu | None", device: torch.device, stream: int, size: int) -> torch.Tensor:
+    """A workspace for a launch on `stream`. Hold it until that launch is queued."""
+    # A graph may be replayed on any stream, beside anything, so it gets memory of its own.
+    if gpu is None or (stream and gpu.is_capturing(stream)):
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    buffers = _scratch.by_stream
+    buffer, held = buffers.get((gpu, stream), (None, 0))
+    if buffer is None or held < size:
+        if len(buffers) >= _REMEMBERED_STREAMS:
+            buffers.clear()
+        size += -size % _SCRATCH_GRANULE
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        buffers[gpu, stream] = buffer, size
+    return buffer

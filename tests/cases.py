@@ -68,7 +68,8 @@ class Case:
         self.slots = [request.to(device) for request in slots]
 
         def pool(width):
-            tokens = torch.full((pool_pages * page_size, kv_heads, width), filler, device=device)
+            shape = (pool_pages * page_size, kv_heads, width)
+            tokens = torch.full(shape, float(filler), device=device)
             tokens[torch.cat(self.slots)] = random(sum(self.lens), kv_heads, width)
             return tokens.view(pool_pages, page_size, kv_heads, width).to(kv_dtype or dtype)
 

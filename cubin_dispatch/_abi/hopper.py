@@ -56,7 +56,7 @@ class KernelParams(ctypes.Structure):
         ("batch_size", c_int32),
         ("num_q_tokens", c_int32),
         ("max_q_len", c_int32),
-        ("group_size", c_uint32),
+        ("group_size", c_int32),
         ("head_dim_qk", c_int32),
         ("head_dim_v", c_int32),
         ("num_pages", c_uint32),

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer, non_negative, one_of
-from .._decode import run_decode
-from .._decode_problem import Dialect
+from .._decode_problem import Dialect, describe_decode
+from .._dispatch import attend
 from .._errors import InvalidArgumentError
+from .._paged import split_cache
 from ._refusals import refuse_features
 
 __all__ = ["trtllm_batch_decode_with_kv_cache", "xqa_batch_decode_with_kv_cache"]
@@ -148,10 +149,11 @@ def trtllm_batch_decode_with_kv_cache(
         dialect, kv_layout, q_len_per_req, window_left, None, out_dtype, return_lse, enable_pdl,
         bool(uses_shared_paged_kv_idx),
     )  # fmt: skip
-    return run_decode(
-        options, query, kv_cache, out, lse, workspace_buffer, block_tables, seq_lens,
+    operands = (
+        query, *split_cache(kv_cache), out, lse, workspace_buffer, block_tables, seq_lens,
         cum_seq_lens_q, sinks, mask, bmm1_scale, bmm2_scale,
     )  # fmt: skip
+    return attend(describe_decode, options, operands)
 
 
 def xqa_batch_decode_with_kv_cache(
@@ -183,7 +185,8 @@ def xqa_batch_decode_with_kv_cache(
     if max_seq_len.__class__ is not int or max_seq_len < 0 or o_scale != 1.0:
         _check_hints(max_seq_len, o_scale)
     options = (_XQA, kv_layout, q_len_per_req, window_left, None, None, False, enable_pdl, True)
-    return run_decode(
-        options, query, kv_cache, out, None, workspace_buffer, block_tables, seq_lens,
+    operands = (
+        query, *split_cache(kv_cache), out, None, workspace_buffer, block_tables, seq_lens,
         q_cu_seq_lens, sinks, mask, bmm1_scale, bmm2_scale,
     )  # fmt: skip
+    return attend(describe_decode, options, operands)

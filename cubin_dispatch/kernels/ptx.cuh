@@ -1,4 +1,4 @@
-// Raw instructions, one named function each. No other file holds inline assembly.
+// Raw instructions, one named function each. Only this file and wgmma.cuh hold inline assembly.
 #pragma once
 #include "params.cuh"
 

@@ -13,7 +13,8 @@ from cubin_dispatch._abi import hopper
 from . import nvrtc
 from .nvrtc import BuildError
 from .params_header import params_header
-from .variants import VARIANTS, DecodeVariant
+from .variants import VARIANTS, Variant
+from .wgmma_header import wgmma_header
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "cubin_dispatch" / "kernels"
@@ -24,6 +25,11 @@ CACHE = ROOT / "build" / "cubins"
 # No -lineinfo: it would make the digest depend on the build directory.
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
 
+_GENERATED = {
+    "params.cuh": params_header(hopper.KernelParams),
+    "wgmma_shapes.cuh": wgmma_header(),
+}
+
 
 def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
@@ -31,10 +37,10 @@ def _sha256(content: bytes) -> str:
 
 def sources_of(main: str) -> dict[str, str]:
     """A file and all that it includes, so that an edit rebuilds only the kernels it touches."""
-    sources, wanted = {"params.cuh": params_header(hopper.KernelParams)}, [main]
+    sources, wanted = {}, [main]
     while wanted:
         if (name := wanted.pop()) not in sources:
-            sources[name] = (KERNELS / name).read_text(encoding="utf-8")
+            sources[name] = _GENERATED.get(name) or (KERNELS / name).read_text(encoding="utf-8")
             wanted += re.findall(r'^#include "(.+?)"', sources[name], re.MULTILINE)
     return sources
 
@@ -46,7 +52,7 @@ def _write_atomically(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def _compile(variant: DecodeVariant, report: Callable[[str], None]) -> bytes:
+def _compile(variant: Variant, report: Callable[[str], None]) -> bytes:
     sources = sources_of(variant.source)
     options = [*OPTIONS, *(f"-D{name}={value}" for name, value in variant.macros.items())]
     inputs = json.dumps([nvrtc.VERSION, options, sources], sort_keys=True)

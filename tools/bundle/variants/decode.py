@@ -1,4 +1,4 @@
-"""The cubins of hopper-fmha, and the keys that each one serves."""
+"""The decode cubins, and the keys that each one serves."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -84,7 +84,7 @@ class DecodeVariant:
                 }
 
 
-VARIANTS = [
+DECODE_VARIANTS = [
     DecodeVariant(kv_dtype, head_dim, warp_rows)
     for kv_dtype in (DType.BF16, DType.FP16, DType.E4M3)
     for head_dim in _HEAD_DIMS

@@ -1,0 +1,142 @@
+"""The path that every attention call takes. Each microsecond of it is paid once a layer.
+
+An entry point hands over two tuples. `options` holds what a selection depends on, apart from
+layouts. `operands` holds the tensors, and the numbers that may change freely; the query is first.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import TORCH_DTYPES
+from ._dry_run import Recorder, stand_in
+from ._errors import InvalidArgumentError
+from ._families import family_for
+from ._guards import layout_of, make_guard
+from ._launch import Number, Selection
+from ._pack import picker
+from ._plan import make_runner
+from ._problem import Operand, Problem
+from ._runtime import Probe, gpu_of, raw_stream, scratch_for
+
+Options = tuple[Any, ...]
+Operands = tuple[Any, ...]
+# Checks a call. It may look at options, and at operands' types and layouts, but at nothing else.
+Describe = Callable[[Options, Operands], Problem]
+
+_REMEMBERED_KINDS = 2048  # engines have one for each batch size and kind of layer
+
+_address_of = Tensor.data_ptr
+
+
+def _check_workspace(problem: Problem, selection: Selection) -> None:
+    given, needed = problem.workspace.given_bytes, selection.workspace_bytes
+    if given is not None and given < needed:
+        raise InvalidArgumentError(
+            f"{problem.workspace.name} has {given} bytes, but this call needs {needed}. Pass a "
+            "larger one; cubin_dispatch.support(...).workspace_bytes tells the size beforehand."
+        )
+
+
+def _number_slots(selection: Selection) -> list[int]:
+    fields = (value for spec in selection.launches for value in spec.fields.values())
+    return sorted({value.slot for value in fields if isinstance(value, Number)})
+
+
+class Prepared:
+    """All that is settled once for one kind of call."""
+
+    def __init__(self, problem: Problem, operands: Operands) -> None:
+        self._problem, self._device = problem, operands[0].device
+        replacement = stand_in.get()
+        probe = replacement if isinstance(replacement, Probe) else None
+        self._gpu = gpu_of(self._device) if replacement is None else None
+        target = probe.target(self._device) if probe else (self._gpu or replacement)
+        family = family_for(target.device.arch)
+        selection = family.select(problem, target.device)
+        if probe:
+            probe.selections.append(selection)
+        _check_workspace(problem, selection)
+
+        given = [slot for slot, operand in enumerate(operands) if isinstance(operand, Tensor)]
+        self._out_slot = problem.out.slot
+        self._returned_lse = problem.lse if problem.returns_lse else None
+        self._makes_scratch = problem.workspace.given_bytes is None
+        results = (problem.out, self._returned_lse, problem.workspace)
+        made = [result.slot for result in results if result and result.slot not in given]
+        numbers = _number_slots(selection)
+        slots = [*given, *made, *numbers]
+        if probe:
+            if probe.loads_kernels:
+                make_runner(selection, slots, family.bundle, target)
+            target = Recorder(target.device)
+        self._run = make_runner(selection, slots, family.bundle, target)
+        self._scratch_bytes = selection.workspace_bytes
+        self._ordinal = self._device.index or 0
+        self._pick_numbers = picker(numbers)
+        self.pick_tensors = picker(given)
+        self.guard = make_guard(self.pick_tensors(operands))
+
+    def _allocate(self, result: Operand) -> Tensor:
+        return torch.empty(result.shape, dtype=TORCH_DTYPES[result.dtype], device=self._device)
+
+    def launch(self, operands: Operands, tensors: tuple[Tensor, ...]) -> Any:
+        """`tensors` is pick_tensors(operands). Returns `out`, or `(out, lse)`."""
+        stream = raw_stream(self._ordinal) if self._gpu else 0
+        if (result := operands[self._out_slot]) is None:
+            result = self._allocate(self._problem.out)
+            tensors += (result,)
+        if self._returned_lse:
+            if (lse := operands[self._returned_lse.slot]) is None:
+                lse = self._allocate(self._returned_lse)
+                tensors += (lse,)
+            result = result, lse
+        if self._makes_scratch:
+            tensors += (scratch_for(self._gpu, self._device, stream, self._scratch_bytes),)
+        self._run((*map(_address_of, tensors), *self._pick_numbers(operands)), stream)
+        return result
+
+
+_by_kind: dict[tuple[Any, ...], Prepared] = {}
+_latest: dict[tuple[Any, ...], Prepared] = {}  # by options and types: a guess, checked by its guard
+
+
+def _remember(
+    table: dict[tuple[Any, ...], Prepared], key: tuple[Any, ...], value: Prepared
+) -> None:
+    if len(table) >= _REMEMBERED_KINDS:
+        table.clear()
+    table[key] = value
+
+
+def prepare(describe: Describe, options: Options, operands: Operands) -> Prepared:
+    if stand_in.get() is not None:
+        return Prepared(describe(options, operands), operands)
+    outline = (options, *map(type, operands))
+    try:
+        kind = (outline, *(layout_of(x) for x in operands if isinstance(x, Tensor)))
+        prepared = _by_kind.get(kind)
+    except (TypeError, RuntimeError):  # an unhashable option, or a tensor without strides
+        return Prepared(describe(options, operands), operands)
+    if prepared is None:
+        prepared = Prepared(describe(options, operands), operands)
+        _remember(_by_kind, kind, prepared)
+    elif not prepared.guard(*(tensors := prepared.pick_tensors(operands))):
+        prepared.guard = make_guard(tensors)
+    _remember(_latest, outline, prepared)
+    return prepared
+
+
+def attend(describe: Describe, options: Options, operands: Operands) -> Any:
+    try:
+        prepared = _latest[(options, *map(type, operands))]
+        tensors = prepared.pick_tensors(operands)
+        is_warm = prepared.guard(*tensors) and stand_in.get() is None
+    except (KeyError, TypeError, RuntimeError):
+        is_warm = False
+    if not is_warm:
+        prepared = prepare(describe, options, operands)
+        tensors = prepared.pick_tensors(operands)
+    return prepared.launch(operands, tensors)

@@ -1,0 +1,28 @@
+"""The cubins of hopper-fmha."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+from .decode import DECODE_VARIANTS
+
+
+class Variant(Protocol):
+    """One compilation of `source`, a file in cubin_dispatch/kernels."""
+
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def macros(self) -> Mapping[str, object]: ...
+
+    def index_rows(self) -> Iterator[dict[str, Any]]:
+        """One for each key that the cubin serves."""
+        ...
+
+
+VARIANTS: list[Variant] = [
+    *DECODE_VARIANTS,
+]
