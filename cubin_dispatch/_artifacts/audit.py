@@ -1,6 +1,5 @@
 """`verify`: hashes what the cache holds of a bundle."""
 
-import os
 from typing import NamedTuple
 
 from cubin_dispatch._artifacts import files, parallel, receipts
@@ -40,8 +39,8 @@ def audit_bundle(store: Store, pin: str) -> Audit:
             intact.append(name)
             return
         damaged[name] = describe_mismatch(digests[name], found)
-        if name not in fetched:  # so that it counts as missing until it is repaired
-            receipts.append_receipts(receipts_path, {name: os.stat(path)})
+        with receipts.appending(receipts_path) as add_receipt:
+            add_receipt(name, receipts.MATCHES_NOTHING)  # it counts as missing until repaired
         files.remove_quietly(path)
 
     parallel.for_each(list(digests), check, parallel.count_hashing_threads())

@@ -131,9 +131,8 @@ class Fetcher:
                 self.read_checksums(must_store=True)
         path = f"{self.directory}/{name}"
         self.store.write(path, data)
-        receipts.append_receipts(
-            self.store.receipts_path(self.manifest.sha256), {name: os.stat(path)}
-        )
+        with receipts.appending(self.store.receipts_path(self.manifest.sha256)) as add_receipt:
+            add_receipt(name, receipts.receipt_of(os.stat(path)))
 
     def _local_sources(self) -> list[Source]:
         with self._mutex:

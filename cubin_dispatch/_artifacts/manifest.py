@@ -81,7 +81,7 @@ def parse_manifest(fields: dict[str, Any], path: str) -> Manifest:
         if value is None and key not in ("name", "sha256"):
             continue
         if not isinstance(value, str) or not is_valid(value):
-            found = "missing" if value is None else locations.redact(repr(value))[:200]
+            found = "missing" if value is None else locations.redact_urls_in(repr(value))[:200]
             raise InvalidArgumentError(f'{path}: "{key}" must be {expected}, but is {found}.')
     sources = fields.get("sources", [])
     if not isinstance(sources, list) or not all(

@@ -78,16 +78,17 @@ def _find_intact(fetcher: Fetcher, digests: dict[str, str]) -> dict[str, int]:
             sizes[name] = status.st_size
         else:
             changed[name] = status
-    confirmed = {}
+    if changed:
+        with receipts.appending(receipts_path) as add_receipt:
 
-    def check(name: str) -> None:
-        with contextlib.suppress(OSError):
-            if files.hash_file(f"{fetcher.directory}/{name}") == digests[name]:
-                confirmed[name] = changed[name]
+            def check(name: str) -> None:
+                with contextlib.suppress(OSError):
+                    if files.hash_file(f"{fetcher.directory}/{name}") == digests[name]:
+                        sizes[name] = changed[name].st_size
+                        add_receipt(name, receipts.receipt_of(changed[name]))
 
-    parallel.for_each(list(changed), check, parallel.count_hashing_threads())
-    receipts.append_receipts(receipts_path, confirmed)
-    return sizes | {name: status.st_size for name, status in confirmed.items()}
+            parallel.for_each(list(changed), check, parallel.count_hashing_threads())
+    return sizes
 
 
 def _fetch_missing(
@@ -118,7 +119,7 @@ def _fetch_missing(
         try:
             max_bytes = settings.MAX_INDEX_BYTES if name == index else max_file_bytes
             if status := fetcher.store_file(name, digest, max_bytes, leftovers.get(digest, ())):
-                receipts.append_receipts(receipts_path, {name: status})
+                add_receipt(name, receipts.receipt_of(status))
                 fetched.append(status.st_size)
         except (FetchError, IntegrityError) as error:
             errors[name] = error
@@ -132,9 +133,10 @@ def _fetch_missing(
         done.add(name)
         advance()
 
-    # Files that another process is fetching come last, so that the processes share the work.
-    parallel.for_each(list(missing), fetch, fetcher.options.jobs)
-    parallel.for_each(busy, lambda name: fetch(name, wait=True), fetcher.options.jobs)
+    with receipts.appending(receipts_path) as add_receipt:
+        # Files that another process is fetching come last, so that the processes share the work.
+        parallel.for_each(list(missing), fetch, fetcher.options.jobs)
+        parallel.for_each(busy, lambda name: fetch(name, wait=True), fetcher.options.jobs)
     if errors:
         raise _summarise(errors, [name for name in missing if name not in done])
     return fetched

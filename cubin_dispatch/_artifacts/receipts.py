@@ -5,10 +5,17 @@ Reading a kernel never trusts them. Lines are only appended, so that processes n
 """
 
 import contextlib
+import io
 import os
+from collections.abc import Callable, Iterator
 
 Receipt = tuple[int, int]  # bytes, modification time in ns
+MATCHES_NOTHING = (-1, 0)
 _SECOND_NS = 1_000_000_000
+
+
+def receipt_of(status: os.stat_result) -> Receipt:
+    return status.st_size, status.st_mtime_ns
 
 
 def read_receipts(path: str) -> dict[str, Receipt]:
@@ -24,14 +31,25 @@ def read_receipts(path: str) -> dict[str, Receipt]:
     return receipts
 
 
-def append_receipts(path: str, statuses: dict[str, os.stat_result]) -> None:
-    if not statuses:
-        return
-    lines = "".join(f"{s.st_size} {s.st_mtime_ns} {name}\n" for name, s in statuses.items())
+@contextlib.contextmanager
+def appending(path: str) -> Iterator[Callable[[str, Receipt], None]]:
+    """Gives a function that adds a receipt, or does nothing on a cache that is not writable."""
+    file = None
     with contextlib.suppress(OSError):
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "ab", buffering=0) as file:
-            file.write(f"\n{lines}".encode())
+        file = io.FileIO(path, "a")
+
+    def append(name: str, receipt: Receipt) -> None:
+        if file and not file.closed:
+            with contextlib.suppress(OSError):
+                file.write(f"\n{receipt[0]} {receipt[1]} {name}\n".encode())
+
+    try:
+        yield append
+    finally:
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
 
 
 def is_unchanged(status: os.stat_result, receipt: Receipt | None) -> bool:

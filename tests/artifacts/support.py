@@ -69,7 +69,7 @@ class Sample:
                 archive.writestr(name, data)
         return buffer.getvalue()
 
-    def manifest(self, path, **fields):
+    def manifest(self, path, /, **fields):
         path.write_text(json.dumps({"format": 1, "name": "sample", "sha256": self.pin, **fields}))
         return str(path)
 

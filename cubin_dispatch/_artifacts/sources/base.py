@@ -46,6 +46,7 @@ class SourceError(Exception):
         *,
         attempts: int = 1,
         retry_after_seconds: float = 0,
+        http_status: int | None = None,
         is_damage: bool = False,
         is_outage: bool = False,  # no other file would fare better
     ) -> None:
@@ -53,6 +54,7 @@ class SourceError(Exception):
         self.cause = cause
         self.attempts = attempts
         self.retry_after_seconds = retry_after_seconds
+        self.http_status = http_status
         self.is_damage = is_damage
         self.is_outage = is_outage
 

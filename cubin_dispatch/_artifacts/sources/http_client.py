@@ -155,9 +155,9 @@ def _status_error(response: Response) -> SourceError:
     status = response.status
     cause = f"HTTP {status} {status_phrases.get(status, '')}".strip()
     if status < 500 and status not in _PASSING_REFUSALS:
-        return SourceError(cause)
+        return SourceError(cause, http_status=status)
     seconds = parse_retry_after(response.headers.get("Retry-After", ""))
-    return SourceError(cause, attempts=ATTEMPTS, retry_after_seconds=seconds)
+    return SourceError(cause, attempts=ATTEMPTS, retry_after_seconds=seconds, http_status=status)
 
 
 def parse_retry_after(value: str) -> float:

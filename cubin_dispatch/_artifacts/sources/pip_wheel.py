@@ -69,7 +69,7 @@ class PipSource(WheelSource):
             wheels = glob.glob(os.path.join(glob.escape(staging), "*.whl"))
             if result.returncode or len(wheels) != 1:
                 last_line = (result.stderr.strip() or "pip saved no wheel").splitlines()[-1]
-                raise SourceError(locations.redact(last_line))
+                raise SourceError(locations.redact_urls_in(last_line))
             files.move_into_place(wheels[0], path)
         except OSError as error:
             cause = f"cannot write to {self._store.directory}: {error.strerror}"

@@ -51,7 +51,7 @@ def parse_url(url: str) -> Url:
         path, query = (quote(part, safe=_URL_CHARACTERS) for part in (parts.path, parts.query))
     except ValueError:
         raise InvalidArgumentError(
-            f"{locations.redact(url.replace(' ', '%20'))} is not a valid http or https URL. "
+            f"{locations.redact(url)} is not a valid http or https URL. "
             "Percent-encode any special characters in a password."
         ) from None
     login = None

@@ -1,10 +1,16 @@
 """A bundle's directory on an HTTP server."""
 
+import contextlib
+import threading
+
+from cubin_dispatch._artifacts.checksums import CHECKSUMS
 from cubin_dispatch._artifacts.download import Download
 from cubin_dispatch._artifacts.sources.base import ATTEMPTS, FetchOptions, Source, SourceError
 from cubin_dispatch._artifacts.sources.http_client import HttpClient, content_range
 from cubin_dispatch._artifacts.sources.inflate import GZIP, inflate
 from cubin_dispatch._artifacts.sources.urls import Url
+
+_NOT_THERE = (403, 404)  # object stores answer 403 for a key that does not exist
 
 
 class WebSource(Source):
@@ -14,25 +20,23 @@ class WebSource(Source):
         super().__init__(str(url), options)
         self._url = url
         self._client = client
-        self._has_delivered = False
-        # A URL may be a mirror's root or the bundle's own directory; the first file tells which.
-        self.other_guess: WebSource | None = None
+        self.has_delivered = False
+        self.was_refused = False
+        self.second_guess: WebSource | None = None
 
     def place_of(self, name: str) -> str:
         return str(self._url.join(name))
 
     def is_ruled_out(self) -> bool:
-        other = self.other_guess
-        return other is not None and other._has_delivered and not self._has_delivered
+        return self.second_guess is not None and self.second_guess.has_delivered
 
     def note_success(self) -> None:
         super().note_success()
-        self._has_delivered = True
+        self.has_delivered = True
 
     def note_failure(self, error: SourceError) -> None:
         super().note_failure(error)
-        if error.is_outage and self.other_guess:
-            self.other_guess.begin_outage(error)
+        self.was_refused |= error.http_status in _NOT_THERE
 
     def copy(self, download: Download) -> None:
         # Ranges count encoded bytes, so a resumed request must not be compressed.
@@ -55,10 +59,35 @@ class WebSource(Source):
             download.extend(body)
 
 
+class _SecondGuess(WebSource):
+    """A URL may be a mirror's root or the bundle's own directory. This is the less likely one."""
+
+    def __init__(self, url: Url, client: HttpClient, first: WebSource) -> None:
+        super().__init__(url, client, first.options)
+        self._first = first
+        self._mutex = threading.Lock()
+        self._has_list: bool | None = None
+
+    def is_ruled_out(self) -> bool:
+        if not self.has_delivered and (self._first.has_delivered or not self._first.was_refused):
+            return True
+        with self._mutex:
+            if self._has_list is None:
+                self._has_list = False
+                with contextlib.suppress(SourceError):
+                    self._has_list = self.retry(self._ask_for_list)
+        return not self._has_list
+
+    def _ask_for_list(self) -> bool:
+        with self._client.get(self._url.join(CHECKSUMS), {"Range": "bytes=0-0"}):
+            return True
+
+
 def open_web_sources(urls: list[Url], options: FetchOptions) -> list[Source]:
-    """One or two guesses at where on one server the bundle lies."""
+    """`urls` are one or two guesses at where on one server the bundle lies."""
     client = HttpClient(urls[0], options)
-    sources = [WebSource(url, client, options) for url in urls]
-    if len(sources) == 2:
-        sources[0].other_guess, sources[1].other_guess = sources[1], sources[0]
-    return list(sources)
+    first = WebSource(urls[0], client, options)
+    if len(urls) == 1:
+        return [first]
+    first.second_guess = _SecondGuess(urls[1], client, first)
+    return [first, first.second_guess]
