@@ -18,6 +18,7 @@ _COMMANDS = {
     "verify": "hash everything in the cache",
     "gc": "remove what is no longer needed",
     "export": "copy cached bundles to a directory that can serve as a mirror",
+    "doctor": "report on the GPU, the driver and the cache, and what can run here",
     "pack": "make a pinned bundle of a directory of cubins",
 }
 
