@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._api import DecodePlan, decode, plan_decode
     from ._dry_run import Launch, dry_run
     from ._support import Support, preload, support
+    from ._user_kernel import load_kernel
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ __all__ = [
     "UnsupportedProblemError",
     "decode",
     "dry_run",
+    "load_kernel",
     "plan_decode",
     "preload",
     "support",
@@ -46,6 +48,7 @@ _MODULE_OF = {
     "Support": "_support",
     "decode": "_api",
     "dry_run": "_dry_run",
+    "load_kernel": "_user_kernel",
     "plan_decode": "_api",
     "preload": "_support",
     "support": "_support",

@@ -21,14 +21,14 @@ def _sections(cubin: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield cubin[names + name : cubin.index(0, names + name)], cubin[start : start + size]
 
 
-def _find_parameter_bytes(info: bytes) -> int:
-    at = total = 0
+def _find_parameter_sizes(info: bytes) -> list[int]:
+    at, sizes = 0, []
     while at < len(info):
         form, attribute, value = struct.unpack_from("<BBH", info, at)
         if (form, attribute) == (_SIZED_FORMAT, _PARAMETER_ATTRIBUTE):
-            total += struct.unpack_from("<3I", info, at + 4)[2] >> 18
+            sizes.append(struct.unpack_from("<3I", info, at + 4)[2] >> 18)
         at += 4 + (value if form == _SIZED_FORMAT else 0)
-    return total
+    return sizes
 
 
 def parameter_bytes(cubin: bytes, kernel_name: str) -> int:
@@ -36,7 +36,13 @@ def parameter_bytes(cubin: bytes, kernel_name: str) -> int:
         sections = _sections(cubin) if cubin.startswith(_ELF64_MAGIC) else ()
         for name, content in sections:
             if name == f".nv.info.{kernel_name}".encode():
-                return _find_parameter_bytes(content)
+                sizes = _find_parameter_sizes(content)
+                if len(sizes) > 1:  # the driver would read a pointer for each, and gets only one
+                    raise IntegrityError(
+                        f"{kernel_name} takes {len(sizes)} arguments, but would be given one. "
+                        "Make them the fields of one struct, passed by value."
+                    )
+                return sum(sizes)
     except (struct.error, IndexError, ValueError, OverflowError):
         pass
     raise IntegrityError(
