@@ -23,6 +23,7 @@ PASSING_FAULTS = {
     "hang-up": [lambda handler, body: setattr(handler, "close_connection", True)],
     "not-http": [lambda handler, body: handler.wfile.write(b"nonsense\r\n")],
     "wrong-bytes": [faults.instead(b"<html>"), faults.instead(b"")],
+    "503-503-wrong": [faults.status(503), faults.status(503), faults.instead(b"")],
     "cut-then-range-ignored": [faults.cut_after(100), faults.ignore_range],
     "cut-then-416": [faults.cut_after(100), faults.status(416)],
     "cut-then-other-range": [

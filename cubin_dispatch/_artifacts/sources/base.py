@@ -104,7 +104,8 @@ class Source:
         self, action: Callable[[], _Result], bytes_done: Callable[[], int] = lambda: 0
     ) -> _Result:
         """Run `action` until it works, or as often as its error allows."""
-        failures = resumes = most_bytes = 0
+        allowances: list[int] = []  # of each failure so far
+        resumes = most_bytes = 0
         while True:
             self.check_outage()
             while (pause_seconds := self._pause_ends - time.monotonic()) > 0:
@@ -115,8 +116,9 @@ class Source:
                 if error.attempts > 1 and bytes_done() > most_bytes and resumes < MAX_RESUMES:
                     resumes, most_bytes = resumes + 1, bytes_done()
                     continue  # a long download that keeps advancing is not failing
-                failures += 1
-                if failures >= error.attempts:
+                allowances.append(error.attempts)
+                failures = len(allowances)
+                if failures >= ATTEMPTS or allowances.count(error.attempts) >= error.attempts:
                     error.cause += f" ({failures} attempts)" if failures > 1 else ""
                     raise
                 if error.retry_after_seconds:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 
-from cubin_dispatch._artifacts import files, locations
+from cubin_dispatch._artifacts import files, locations, settings
 from cubin_dispatch._artifacts.manifest import Manifest
 from cubin_dispatch._artifacts.sources.archive import Archive
 from cubin_dispatch._artifacts.sources.base import FetchOptions, SourceError
@@ -15,7 +15,7 @@ from cubin_dispatch._artifacts.sources.wheel import WheelSource
 from cubin_dispatch._artifacts.store import Store
 from cubin_dispatch._artifacts.turns import Turns
 
-_PIP_RETRIES = 2
+_PIP_ATTEMPTS = 6  # its default
 
 
 class KeptWheelSource(WheelSource):
@@ -39,7 +39,7 @@ class PipSource(WheelSource):
         path = self._store.wheel_path(self._requirement)
         key = hashlib.sha256(self._requirement.encode()).hexdigest()
         # pip can be silent for all its retries before it writes a byte.
-        turns = Turns(self._store, self.options.timeout_seconds * (_PIP_RETRIES + 2))
+        turns = Turns(self._store, self.options.timeout_seconds * _PIP_ATTEMPTS)
         turns.wait_for(key)
         try:
             if not os.path.exists(path):
@@ -53,8 +53,9 @@ class PipSource(WheelSource):
         command = [
             *(sys.executable, "-m", "pip", "download", self._requirement, "--dest", staging),
             *("--no-deps", "--only-binary=:all:", "--no-input", "--disable-pip-version-check"),
-            *(f"--timeout={self.options.timeout_seconds}", f"--retries={_PIP_RETRIES}"),
         ]
+        if self.options.timeout_seconds != settings.DEFAULT_TIMEOUT_SECONDS:
+            command.append(f"--timeout={self.options.timeout_seconds}")  # else pip's own setting
         try:
             os.makedirs(staging)
             result = subprocess.run(
