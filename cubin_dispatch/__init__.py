@@ -17,7 +17,7 @@ from ._errors import (
 )
 
 if TYPE_CHECKING:
-    from ._api import DecodePlan, decode, plan_decode
+    from ._api import DecodePlan, decode, mla_decode, plan_decode, prefill, prefill_ragged
     from ._dry_run import Launch, dry_run
     from ._support import Support, preload, support
     from ._user_kernel import load_kernel
@@ -37,7 +37,10 @@ __all__ = [
     "decode",
     "dry_run",
     "load_kernel",
+    "mla_decode",
     "plan_decode",
+    "prefill",
+    "prefill_ragged",
     "preload",
     "support",
 ]
@@ -49,7 +52,10 @@ _MODULE_OF = {
     "decode": "_api",
     "dry_run": "_dry_run",
     "load_kernel": "_user_kernel",
+    "mla_decode": "_api",
     "plan_decode": "_api",
+    "prefill": "_api",
+    "prefill_ragged": "_api",
     "preload": "_support",
     "support": "_support",
 }

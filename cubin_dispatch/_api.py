@@ -5,15 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._decode_problem import DecodeOperands, Dialect, describe_decode
+from ._call import SLOT, Dialect
+from ._decode_problem import describe_decode
 from ._dispatch import Prepared, attend, prepare
 from ._dry_run import stand_in
 from ._errors import InvalidArgumentError
+from ._mla_problem import describe_mla
 from ._paged import split_cache
+from ._prefill_problem import describe_prefill, describe_ragged
 
 KvCache = Tensor | tuple[Tensor, Tensor]
 
 _NATIVE = Dialect()
+_PREFILL = _NATIVE.respelled(q_len="max_q_len")
+_RAGGED = _PREFILL.respelled()
+_MLA = Dialect(widens_output=True)
 
 
 def _q_len_of(q_len: int | None, q_offsets: Tensor | None) -> int:
@@ -75,17 +81,17 @@ class DecodePlan:
     present contents. Threads and streams may share it.
     """
 
-    def __init__(self, options: tuple[Any, ...], operands: DecodeOperands) -> None:
-        self._options, self._out, self._lse = options, operands.out, operands.lse
-        self._held = tuple(operands[DecodeOperands._fields.index("workspace") :])
+    def __init__(self, options: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
+        self._options, self._out, self._lse = options, operands[SLOT["out"]], operands[SLOT["lse"]]
+        self._held = operands[SLOT["workspace"] :]
         self._prepared: dict[tuple[bool, bool, bool], Prepared] = {}
         self._prepare(operands)
 
-    def _prepare(self, operands: DecodeOperands) -> Prepared:
+    def _prepare(self, operands: tuple[Any, ...]) -> Prepared:
         prepared = prepare(describe_decode, self._options, operands)
         if stand_in.get() is None:
-            omitted = operands.value is ..., operands.out is None, operands.lse is None
-            self._prepared[omitted] = prepared
+            _, _, value, out, lse, *_ = operands
+            self._prepared[value is ..., out is None, lse is None] = prepared
         return prepared
 
     def run(
@@ -111,7 +117,7 @@ class DecodePlan:
             tensors = prepared.pick_tensors(operands)
             if prepared.guard(*tensors):
                 return prepared.launch(operands, tensors)
-        prepared = self._prepare(DecodeOperands(*operands))
+        prepared = self._prepare(operands)
         return prepared.launch(operands, prepared.pick_tensors(operands))
 
 
@@ -140,4 +146,123 @@ def plan_decode(
     options = (_NATIVE, kv_layout, q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None)
     key, value = split_cache(kv_cache)
     tensors = (query, key, value, out, lse, None, page_table, kv_lens, q_offsets, sinks, None)
-    return DecodePlan(options, DecodeOperands(*tensors, softmax_scale, out_scale))
+    return DecodePlan(options, (*tensors, softmax_scale, out_scale))
+
+
+def prefill(
+    query: Tensor,
+    kv_cache: KvCache,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    q_offsets: Tensor,
+    max_q_len: int,
+    *,
+    kv_layout: str = "NHD",
+    causal: bool = True,
+    softmax_scale: float | Tensor | None = None,
+    out_scale: float | Tensor = 1.0,
+    window_left: int | None = None,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    pdl: bool = True,
+) -> Any:
+    """Attention of many new tokens a request over its pages.
+
+    q_offsets: int32 [requests + 1]; where each request's tokens start in `query`.
+    max_q_len: no request has more query tokens.
+    causal: the last query token sees the last key; otherwise every token sees every key.
+
+    The other arguments, and the result, are as for `decode`.
+    """
+    options = (
+        _PREFILL, kv_layout, max_q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None,
+        causal,
+    )  # fmt: skip
+    operands = (
+        query, *split_cache(kv_cache), out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
+        softmax_scale, out_scale,
+    )  # fmt: skip
+    return attend(describe_prefill, options, operands)
+
+
+def prefill_ragged(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    q_offsets: Tensor,
+    kv_offsets: Tensor,
+    max_q_len: int,
+    *,
+    causal: bool = True,
+    softmax_scale: float | Tensor | None = None,
+    out_scale: float | Tensor = 1.0,
+    window_left: int | None = None,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    pdl: bool = True,
+) -> Any:
+    """`prefill` without pages.
+
+    key, value: [tokens, KV heads, head_dim], request after request. V's head_dim may differ.
+    kv_offsets: int32 [requests + 1]; where each request's tokens start in them.
+    """
+    options = (
+        _RAGGED, "NHD", max_q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None, causal,
+    )  # fmt: skip
+    operands = (
+        query, key, value, out, lse, None, None, None, q_offsets, sinks, None, softmax_scale,
+        out_scale, None, None, kv_offsets,
+    )  # fmt: skip
+    return attend(describe_ragged, options, operands)
+
+
+def mla_decode(
+    query: Tensor,
+    kv_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    softmax_scale: float | Tensor,
+    latent_dim: int = 512,
+    q_len: int | None = None,
+    q_offsets: Tensor | None = None,
+    top_k: int | None = None,
+    top_k_lens: Tensor | None = None,
+    out_scale: float | Tensor = 1.0,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    pdl: bool = True,
+) -> Any:
+    """`decode` over a latent cache: one KV head, whose V is the first `latent_dim` columns of K.
+
+    query: [tokens, heads, width], or [requests, q_len, heads, width].
+    kv_cache: [pages, tokens per page, width].
+    softmax_scale: has no default, since it follows from the model's head_dim and not from `width`.
+    top_k: makes `page_table` [tokens, top_k]: the cache rows that each query token attends over,
+        as page * tokens per page + slot, then -1s. `top_k_lens`, int32 [tokens], counts them.
+
+    `out` has the query's shape, but `latent_dim` columns, and is bf16 for an e4m3 query.
+    """
+    if softmax_scale is None:
+        raise InvalidArgumentError("softmax_scale must be given: MLA's widths do not reveal it.")
+    if q_len is None and getattr(query, "ndim", 0) == 3:
+        q_len = _q_len_of(q_len, q_offsets)
+    options = (
+        _MLA, "HND", q_len, None, None, None, return_lse, pdl, None, True, None, None, None, False,
+        latent_dim, None, top_k,
+    )  # fmt: skip
+    operands = (
+        query, kv_cache, None, out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
+        softmax_scale, out_scale, None, None, None, top_k_lens,
+    )  # fmt: skip
+    return attend(describe_mla, options, operands)

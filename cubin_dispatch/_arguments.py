@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ FLOAT_DTYPES = {
     torch.uint8: DType.NVFP4,
     torch.float32: DType.FP32,
 }
-TORCH_DTYPES = {ours: theirs for theirs, ours in FLOAT_DTYPES.items()}
+TORCH_DTYPES = {ours: theirs for theirs, ours in FLOAT_DTYPES.items()} | {DType.INT8: torch.int8}
 FLOAT32 = {torch.float32: DType.FP32}
 INDEX_DTYPES = {torch.int32: DType.INT32, torch.uint32: DType.INT32}
 BIT_DTYPES = {torch.uint16: DType.UINT16, torch.int16: DType.UINT16}
@@ -80,6 +81,27 @@ def require_distinct_elements(operand: Operand) -> None:
                 "so its elements overlap. Pass a tensor that was not expanded."
             )
         span += (size - 1) * stride
+
+
+def with_axes(operand: Operand, *axes: int) -> Operand:
+    return replace(
+        operand,
+        shape=tuple(operand.shape[axis] for axis in axes),
+        strides=tuple(operand.strides[axis] for axis in axes),
+    )
+
+
+def fold_leading_axes(operand: Operand) -> Operand:
+    """[requests, q_len, ...] as [tokens, ...]."""
+    (requests, q_len, *rest), (request_stride, stride, *strides) = operand.shape, operand.strides
+    if q_len == 1:
+        stride = request_stride
+    if requests > 1 and request_stride != q_len * stride:
+        raise UnsupportedProblemError(
+            f"{operand.name} has strides {operand.strides}, so its requests' tokens are not "
+            "evenly spaced. Make it contiguous."
+        )
+    return replace(operand, shape=(requests * q_len, *rest), strides=(stride, *strides))
 
 
 class Describer:

@@ -15,7 +15,7 @@ from ._dry_run import Recorder, stand_in
 from ._errors import InvalidArgumentError
 from ._families import family_for
 from ._guards import layout_of, make_guard
-from ._launch import Number, Selection
+from ._launch import Address, Number, Selection
 from ._pack import picker
 from ._plan import make_runner
 from ._problem import Operand, Problem
@@ -45,6 +45,13 @@ def _number_slots(selection: Selection) -> list[int]:
     return sorted({value.slot for value in fields if isinstance(value, Number)})
 
 
+def _ignored_slots(problem: Problem, selection: Selection) -> set[int]:
+    """Tensors that only some kernels take cost the others nothing."""
+    fields = (value for spec in selection.launches for value in spec.fields.values())
+    hints = {hint.slot for hint in (problem.counters, problem.paged_kv_offsets) if hint}
+    return hints - {value.slot for value in fields if isinstance(value, Address)}
+
+
 class Prepared:
     """All that is settled once for one kind of call."""
 
@@ -60,7 +67,8 @@ class Prepared:
             probe.selections.append(selection)
         _check_workspace(problem, selection)
 
-        given = [slot for slot, operand in enumerate(operands) if isinstance(operand, Tensor)]
+        ignored = _ignored_slots(problem, selection)
+        given = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and i not in ignored]
         self._out_slot = problem.out.slot
         self._returned_lse = problem.lse if problem.returns_lse else None
         self._makes_scratch = problem.workspace.given_bytes is None
@@ -79,18 +87,18 @@ class Prepared:
         self.pick_tensors = picker(given)
         self.guard = make_guard(self.pick_tensors(operands))
 
-    def _allocate(self, result: Operand) -> Tensor:
-        return torch.empty(result.shape, dtype=TORCH_DTYPES[result.dtype], device=self._device)
+    def _allocate(self, result: Operand, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=TORCH_DTYPES[result.dtype], device=self._device)
 
     def launch(self, operands: Operands, tensors: tuple[Tensor, ...]) -> Any:
         """`tensors` is pick_tensors(operands). Returns `out`, or `(out, lse)`."""
         stream = raw_stream(self._ordinal) if self._gpu else 0
         if (result := operands[self._out_slot]) is None:
-            result = self._allocate(self._problem.out)
+            result = self._allocate(self._problem.out, self._problem.out_shape)
             tensors += (result,)
         if self._returned_lse:
             if (lse := operands[self._returned_lse.slot]) is None:
-                lse = self._allocate(self._returned_lse)
+                lse = self._allocate(self._returned_lse, self._returned_lse.shape)
                 tensors += (lse,)
             result = result, lse
         if self._makes_scratch:

@@ -11,9 +11,10 @@ from ._abi import hopper
 from ._artifacts import Bundle, open_bundle
 from ._errors import IntegrityError, UnsupportedProblemError
 from ._launch import Kernel, Selection
-from ._problem import Device, Problem
+from ._problem import Device, Phase, Problem
 from .selectors import _hopper_decode
 from .selectors._hopper_index import HopperIndex
+from .selectors._hopper_operands import check_features
 
 HOPPER_INDEX_FORMAT = 1
 
@@ -50,6 +51,11 @@ class _Hopper:
             raise _no_kernels_for(90, archs)
 
     def select(self, problem: Problem, device: Device) -> Selection:
+        check_features(problem)
+        if problem.phase != Phase.DECODE:
+            raise UnsupportedProblemError(
+                f"There are no sm_90 {problem.phase.name.lower()} kernels in this bundle."
+            )
         return _hopper_decode.select(problem, device, self._index)
 
     def preloadable(self) -> Iterable[tuple[Kernel, int]]:

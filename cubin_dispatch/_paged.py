@@ -3,20 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from ._arguments import FLOAT_DTYPES, INDEX_DTYPES, Describer, one_of, require_rank
+from ._arguments import FLOAT_DTYPES, INDEX_DTYPES, Describer, one_of, require_rank, with_axes
 from ._errors import InvalidArgumentError, UnsupportedProblemError
 from ._problem import Operand
 
 _SEQUENCES = (tuple, list)
 _AXES = {"HND": "KV heads, tokens per page, head_dim", "NHD": "tokens per page, KV heads, head_dim"}
-
-
-def _with_axes(operand: Operand, *axes: int) -> Operand:
-    return replace(
-        operand,
-        shape=tuple(operand.shape[axis] for axis in axes),
-        strides=tuple(operand.strides[axis] for axis in axes),
-    )
 
 
 def split_cache(kv_cache: Any) -> tuple[Any, ...]:
@@ -44,7 +36,7 @@ def _describe_pools(
             f"kv_cache has shape {list(both.shape)}, but must be [pages, 1 or 2, {axes}], "
             "or a (k, v) pair of 4-D tensors."
         )
-    key = _with_axes(both, 0, 2, 3, 4)
+    key = with_axes(both, 0, 2, 3, 4)
     return key, replace(key, offset_bytes=both.stride_bytes[1])
 
 
@@ -60,17 +52,21 @@ def describe_cache(
             "they must agree in all but head_dim."
         )
     if kv_layout == "NHD":
-        key, value = _with_axes(key, 0, 2, 1, 3), _with_axes(value, 0, 2, 1, 3)
+        key, value = with_axes(key, 0, 2, 1, 3), with_axes(value, 0, 2, 1, 3)
     _, heads, page_size, width = key.shape
     if 0 in (heads, page_size, width, value.shape[-1]):
         raise InvalidArgumentError(f"{key.name} has an empty axis among {_AXES[kv_layout]}.")
-    if page_size & (page_size - 1):
+    require_power_of_two_pages(key, f"Read as kv_layout={kv_layout!r}, {key.name}")
+    return key, value
+
+
+def require_power_of_two_pages(pool: Operand, subject: str) -> None:
+    if (page_size := pool.shape[2]) & (page_size - 1):
         below = 1 << (page_size.bit_length() - 1)
         raise UnsupportedProblemError(
-            f"Read as kv_layout={kv_layout!r}, {key.name} has a page size of {page_size} tokens. "
-            f"It must be a power of two, such as {below} or {2 * below}."
+            f"{subject} has a page size of {page_size} tokens. It must be a power of two, such "
+            f"as {below} or {2 * below}."
         )
-    return key, value
 
 
 def describe_table(

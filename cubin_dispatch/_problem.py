@@ -17,6 +17,7 @@ class DType(enum.IntEnum):
     FP32 = 5
     INT32 = 6
     UINT16 = 7
+    INT8 = 8
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -24,7 +25,13 @@ class DType(enum.IntEnum):
     @property
     def itemsize(self) -> int:
         """Bytes in one stored element."""
-        return (2, 2, 1, 1, 1, 4, 4, 2)[self]
+        return (2, 2, 1, 1, 1, 4, 4, 2, 1)[self]
+
+
+class Phase(enum.IntEnum):
+    DECODE = 0
+    PREFILL = 1
+    MLA = 2  # decode with one KV head, whose V is the first columns of K
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,11 @@ class Operand:
     def stride_bytes(self) -> tuple[int, ...]:
         return tuple(stride * self.dtype.itemsize for stride in self.strides)
 
+    @property
+    def width(self) -> int:
+        """Values in a row."""
+        return self.shape[-1] * (2 if self.dtype == DType.NVFP4 else 1)
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -73,15 +85,37 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """One causal attention call over a paged cache, already checked for consistency."""
+class OutScales:
+    """Where an NVFP4 output's block scales go."""
 
+    scales: Operand
+    factor: Scalar
+    start_row: int
+
+
+@dataclass(frozen=True)
+class SageScales:
+    """SageAttention's float32 scales and block sizes, for Q, K, P and V. Unused: None and 0."""
+
+    scales: tuple[Operand | None, ...]
+    block_sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One attention call, checked for consistency. A family refuses what it cannot honour.
+
+    Keys are found through exactly one of `page_table`, `kv_offsets` and `sparse_rows`.
+    """
+
+    phase: Phase
     query: Operand  # [tokens, heads, width]
-    key: Operand  # [pages, KV heads, tokens per page, width]
+    key: Operand  # [pages, KV heads, tokens per page, width]; unpaged tokens are one long page
     value: Operand
     out: Operand  # [tokens, heads, width]
-    page_table: Operand  # [requests, 1 or 2, pages]; of two rows, the second is V's
-    kv_lens: Operand
+    out_shape: tuple[int, ...]  # as the caller sees it: MLA has [requests, q_len] for tokens
+    page_table: Operand | None  # [requests, 1 or 2, pages]; of two rows, the second is V's
+    kv_lens: Operand | None  # may be absent beside kv_offsets
     workspace: Workspace
     batch_size: int
     max_q_len: int
@@ -89,12 +123,29 @@ class Problem:
     out_scale: Scale
     lse: Operand | None = None  # [tokens, heads]
     returns_lse: bool = False
+    natural_log_lse: bool = False  # instead of base 2
     q_offsets: Operand | None = None  # None: every request has max_q_len tokens
+    kv_offsets: Operand | None = None  # in tokens
+    sparse_rows: Operand | None = None  # [tokens, top-k] of page * tokens per page + slot, or -1
+    top_k_lens: Operand | None = None  # [tokens]: how many of those count
+    window_cache: Operand | None = None  # the pool that the first 128 sparse rows name
     sinks: Operand | None = None
+    causal: bool = True
     draft_mask: Operand | None = None  # [tokens, 16-bit words]
     window_left: int | None = None
     soft_cap: float | None = None
+    kv_scales: tuple[Operand, Operand] | None = None  # of an NVFP4 cache, with its axes
+    out_scales: OutScales | None = None
+    sage: SageScales | None = None
     pdl: bool = True
+
+    # A family that is exact and balances its own work can ignore the rest.
+    max_kv_len: Scalar | None = None  # a bound on the lengths
+    skip_softmax: float | None = None  # permission to drop tiles below this / the KV length
+    has_empty_rows: bool = False  # the caller relies on 0 and -inf where there are no keys
+    counters: Workspace | None = None  # zeroed, and to be left so
+    paged_kv_offsets: Operand | None = None  # callers count pages or tokens: never rely on it
+    unused_out_scale: float | None = None
 
     @property
     def num_kv_heads(self) -> int:

@@ -4,7 +4,8 @@ from typing import Any
 
 from .._errors import UnsupportedProblemError
 
-_NVFP4 = "NVFP4 needs a Blackwell GPU's kernels. Use bf16, fp16 or e4m3"
+_WINDOWS = "The only window is window_left. Leave it out"
+_VARIANT = "No kernel here is built so. Leave it out"
 _SPARSE = "Sparse decode is not implemented. Pass a dense page table"
 _PARALLEL = (
     "In-kernel context parallelism is not implemented. Attend over each rank's keys with "
@@ -14,9 +15,16 @@ _ORDER = "Work is already balanced from the real lengths. Leave it out"
 
 # Argument: the value that turns its feature off, and what to say about any other.
 _FEATURES = {
-    "o_sf_scale": (None, _NVFP4),
-    "o_sf_vec_size": (None, _NVFP4),
-    "kv_cache_sf": (None, _NVFP4),
+    "kv_cache_sf": (None, "NVFP4 needs trtllm_batch_decode_with_kv_cache on a Blackwell GPU"),
+    "use_fp16_softmax": (False, _VARIANT),
+    "uses_spcompress": (False, _VARIANT),
+    "batch_invariant": (False, _VARIANT),
+    "cute_dsl_impl": ("auto", _VARIANT),
+    "kv_scale_format": ("auto", "Caches with inline scales are not read. Pass bf16 or e4m3 rows"),
+    "window_right": (-1, _WINDOWS),
+    "variable_window_token_starts": (None, _WINDOWS),
+    "variable_window_token_ends": (None, _WINDOWS),
+    "enable_dcp": (False, _PARALLEL),
     "enable_block_sparse_attention": (False, _SPARSE),
     "sparse_top_k": (0, _SPARSE),
     "cp_world": (1, _PARALLEL),
@@ -31,5 +39,5 @@ _FEATURES = {
 def refuse_features(**arguments: Any) -> None:
     for name, value in arguments.items():
         off, advice = _FEATURES[name]
-        if value is not None and not (isinstance(value, int) and value == off):
-            raise UnsupportedProblemError(f"{name} must be {off}. {advice}.")
+        if value is not None and not (isinstance(value, int | str) and value == off):
+            raise UnsupportedProblemError(f"{name} must be {off!r}. {advice}.")

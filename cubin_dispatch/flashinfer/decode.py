@@ -8,40 +8,30 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer, non_negative, one_of
-from .._decode_problem import Dialect, describe_decode
+from .._call import Operands, Options
+from .._decode_problem import describe_decode
 from .._dispatch import attend
 from .._errors import InvalidArgumentError
 from .._paged import split_cache
 from ._refusals import refuse_features
+from ._shared import TRTLLM, attend_with_nvfp4
+from .mla import trtllm_batch_decode_sparse_mla_dsv4, trtllm_batch_decode_with_kv_cache_mla
+from .utils import FP4Tensor
 
-__all__ = ["trtllm_batch_decode_with_kv_cache", "xqa_batch_decode_with_kv_cache"]
+__all__ = [
+    "trtllm_batch_decode_sparse_mla_dsv4",
+    "trtllm_batch_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache_mla",
+    "xqa_batch_decode_with_kv_cache",
+]
 
 _BACKENDS = ("auto", "xqa", "trtllm-gen")  # all mean the same here: the GPU decides
 
-
-def _respelled(dialect: Dialect, **spelling: str) -> Dialect:
-    return replace(dialect, spelling={**dialect.spelling, **spelling})
-
-
-_TRTLLM = Dialect(
-    spelling={
-        "workspace": "workspace_buffer",
-        "page_table": "block_tables",
-        "kv_lens": "seq_lens",
-        "softmax_scale": "bmm1_scale",
-        "out_scale": "bmm2_scale",
-        "q_len": "q_len_per_req",
-        "q_offsets": "cum_seq_lens_q",
-        "draft_mask": "mask",
-        "pdl": "enable_pdl",
-    },
-    # FlashInfer's own kernels keep counters there, and engines share one workspace with them.
-    reserved_workspace_bytes=8 << 20,
-)
+_TRTLLM = TRTLLM.respelled(q_len="q_len_per_req", draft_mask="mask")
 _TRTLLM_LOG2 = replace(
-    _respelled(_TRTLLM, softmax_scale="bmm1_scale_log2"), qk_scale_factor=math.log(2)
+    _TRTLLM.respelled(softmax_scale="bmm1_scale_log2"), qk_scale_factor=math.log(2)
 )
-_XQA = _respelled(_TRTLLM, q_offsets="q_cu_seq_lens")
+_XQA = _TRTLLM.respelled(q_offsets="q_cu_seq_lens")
 
 
 def _longest_query(q_len_per_req: Any, max_q_len: Any, cum_seq_lens_q: Any) -> int:
@@ -76,7 +66,7 @@ def trtllm_batch_decode_with_kv_cache(
     bmm1_scale: float | Tensor = 1.0,
     bmm2_scale: float | Tensor = 1.0,
     window_left: int = -1,
-    out: Tensor | None = None,
+    out: Tensor | FP4Tensor | None = None,
     out_dtype: torch.dtype | str | None = None,
     o_sf_scale: float | None = None,
     o_sf_vec_size: int | None = None,
@@ -112,19 +102,13 @@ def trtllm_batch_decode_with_kv_cache(
     """
     # One cheap test for the usual call; the checks that name an argument run only behind it.
     if not (
-        o_sf_scale is None
-        and o_sf_vec_size is None
-        and kv_cache_sf is None
-        and causal_seqlens_kv_global is None
+        causal_seqlens_kv_global is None
         and bf16q_fp8kv_transform_mode is None
         and request_order is None
         and request_order_plan is None
         and (enable_block_sparse_attention, sparse_top_k, cp_world, cp_rank) == (False, 0, 1, 0)
     ):
         refuse_features(
-            o_sf_scale=o_sf_scale,
-            o_sf_vec_size=o_sf_vec_size,
-            kv_cache_sf=kv_cache_sf,
             enable_block_sparse_attention=enable_block_sparse_attention,
             sparse_top_k=sparse_top_k,
             cp_world=cp_world,
@@ -138,22 +122,26 @@ def trtllm_batch_decode_with_kv_cache(
         one_of("backend", backend, _BACKENDS)
     if max_seq_len.__class__ is not int or max_seq_len < 0 or o_scale != 1.0:
         _check_hints(max_seq_len, o_scale)
-    if skip_softmax_threshold_scale_factor is not None:  # a permission; exact attention is fine
-        non_negative("skip_softmax_threshold_scale_factor", skip_softmax_threshold_scale_factor)
     if q_len_per_req is None or max_q_len is not None or cum_seq_lens_q is not None:
         q_len_per_req = _longest_query(q_len_per_req, max_q_len, cum_seq_lens_q)
     dialect = _TRTLLM
     if bmm1_scale_log2 is not None:
         dialect, bmm1_scale = _TRTLLM_LOG2, bmm1_scale_log2
-    options = (
+    options: tuple[Any, ...] = (
         dialect, kv_layout, q_len_per_req, window_left, None, out_dtype, return_lse, enable_pdl,
         bool(uses_shared_paged_kv_idx),
     )  # fmt: skip
     operands = (
         query, *split_cache(kv_cache), out, lse, workspace_buffer, block_tables, seq_lens,
-        cum_seq_lens_q, sinks, mask, bmm1_scale, bmm2_scale,
+        cum_seq_lens_q, sinks, mask, bmm1_scale, bmm2_scale, max_seq_len,
+        multi_ctas_kv_counter_buffer,
     )  # fmt: skip
-    return attend(describe_decode, options, operands)
+    if skip_softmax_threshold_scale_factor is not None:
+        options += (True, None, skip_softmax_threshold_scale_factor)
+    if kv_cache_sf is None and o_sf_scale is None and o_sf_vec_size is None:
+        return attend(describe_decode, options, operands)
+    nvfp4 = (kv_cache_sf, o_sf_scale, o_sf_vec_size)
+    return attend_with_nvfp4(describe_decode, Options(*options), Operands(*operands), *nvfp4)
 
 
 def xqa_batch_decode_with_kv_cache(
@@ -187,6 +175,6 @@ def xqa_batch_decode_with_kv_cache(
     options = (_XQA, kv_layout, q_len_per_req, window_left, None, None, False, enable_pdl, True)
     operands = (
         query, *split_cache(kv_cache), out, None, workspace_buffer, block_tables, seq_lens,
-        q_cu_seq_lens, sinks, mask, bmm1_scale, bmm2_scale,
+        q_cu_seq_lens, sinks, mask, bmm1_scale, bmm2_scale, max_seq_len,
     )  # fmt: skip
     return attend(describe_decode, options, operands)

@@ -1,12 +1,40 @@
-"""The helpers of `flashinfer.utils` that engines call around decode."""
+"""The helpers of `flashinfer.utils` that engines call around attention."""
+
+from collections.abc import Sequence
 
 import torch
 
-from .._arguments import integer
+from .._arguments import integer, require_tensor
 from .._dry_run import stand_in
+from .._errors import InvalidArgumentError
 from .._runtime import gpu_of
 
-__all__ = ["get_device_sm_count", "get_trtllm_gen_multi_ctas_kv_counter_bytes"]
+__all__ = ["FP4Tensor", "get_device_sm_count", "get_trtllm_gen_multi_ctas_kv_counter_bytes"]
+
+
+class FP4Tensor:
+    """An NVFP4 output: uint8 `data`, two values a byte, and an e4m3 `scale` for 16 values.
+
+    The first token's scales go to row `scale_start_index`. The call that fills it checks shapes.
+    """
+
+    dtype = "nvfp4"
+
+    def __init__(
+        self,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        scale_start_index: int = 0,
+        original_shape: Sequence[int] | None = None,
+    ) -> None:
+        dtypes = (require_tensor("data", data).dtype, require_tensor("scale", scale).dtype)
+        if dtypes != (torch.uint8, torch.float8_e4m3fn):
+            raise InvalidArgumentError(
+                f"An FP4Tensor's data must be torch.uint8 and its scale torch.float8_e4m3fn, not "
+                f"{dtypes[0]} and {dtypes[1]}."
+            )
+        self.data, self.scale = data, scale
+        self.scale_start_index, self.original_shape = scale_start_index, original_shape
 
 
 def get_device_sm_count(device: torch.device) -> int:

@@ -91,7 +91,7 @@ def _check_size(problem: Problem, tiling: _Tiling, grid_rows: int) -> None:
     units = problem.batch_size * (kv_capacity(problem) // tiling.tile_tokens + 2)
     if units >= 1 << 31 or grid_rows > _MAX_GRID_YZ:
         raise UnsupportedProblemError(
-            f"{problem.query.name} of shape {problem.query.shape} and {problem.page_table.name} "
+            f"{problem.query.name} of shape {problem.query.shape} and a page table "
             f"for {kv_capacity(problem)} tokens a request are too large for one launch. "
             "Split the batch."
         )

@@ -12,6 +12,26 @@ _PANEL_BYTES = 128  # the widest swizzle
 _MAX_TOKENS = 1 << 30
 
 
+def check_features(problem: Problem) -> None:
+    """Refuses what a Problem can ask for and no sm_90 kernel does."""
+    inputs = (problem.query, problem.key, problem.value)
+    blackwell = "needs a Blackwell GPU's kernels"
+    narrow = f"{blackwell}. Use bf16, fp16 or e4m3"
+    for is_asked, what, advice in (
+        (problem.kv_scales, "An NVFP4 cache with kv_cache_sf", narrow),
+        (problem.out_scales, "NVFP4 output with o_sf_scale", narrow),
+        (problem.sage, "SageAttention, with sage_attn_sfs,", narrow),
+        *(
+            (x.dtype in (DType.NVFP4, DType.INT8), f"{x.name} in {x.dtype.name}", narrow)
+            for x in inputs
+        ),
+        (problem.window_cache, "A second pool, swa_kv_cache,", blackwell),
+        (problem.natural_log_lse, "return_lse_base='basee'", f"{blackwell}. Multiply by ln 2"),
+    ):
+        if is_asked:
+            raise UnsupportedProblemError(f"{what} {advice}; this GPU is sm_90.")
+
+
 def check_layouts(problem: Problem) -> None:
     if problem.out.dtype not in _OUT_DTYPES:
         raise UnsupportedProblemError(
@@ -45,7 +65,8 @@ def check_layouts(problem: Problem) -> None:
 
 
 def kv_capacity(problem: Problem) -> int:
-    return min(problem.page_table.shape[-1] * problem.tokens_per_page, _MAX_TOKENS)
+    pages = problem.page_table.shape[-1] if problem.page_table else 1
+    return min(pages * problem.tokens_per_page, _MAX_TOKENS)
 
 
 def fits_tensor_map(pool: Operand) -> bool:
@@ -94,10 +115,6 @@ def operand_fields(problem: Problem) -> dict[str, FieldValue]:
         "out_dtype": out.dtype,
         "key": Address.of(problem.key, _COPY_BYTES),
         "value": Address.of(problem.value, _COPY_BYTES),
-        "page_table": Address.of(table),
-        "table_request_stride": table.strides[0],
-        "table_v_offset": table.strides[1],
-        "kv_lens": Address.of(problem.kv_lens),
         "batch_size": problem.batch_size,
         "num_q_tokens": query.shape[0],
         "max_q_len": problem.max_q_len,
@@ -115,9 +132,11 @@ def operand_fields(problem: Problem) -> dict[str, FieldValue]:
     for prefix, pool in (("k", problem.key), ("v", problem.value)):
         for axis, stride in zip(("page", "head", "token"), pool.stride_bytes, strict=False):
             fields[f"{prefix}_{axis}_bytes"] = stride
-    for name in ("lse", "q_offsets", "sinks", "draft_mask"):
+    for name in ("page_table", "kv_lens", "lse", "q_offsets", "sinks", "draft_mask"):
         if (operand := getattr(problem, name)) is not None:
             fields[name] = Address.of(operand)
+    if table is not None:
+        fields["table_request_stride"], fields["table_v_offset"] = table.strides[:2]
     if problem.lse is not None:
         fields["lse_token_stride"], fields["lse_head_stride"] = problem.lse.strides
     if problem.draft_mask is not None:

@@ -1,0 +1,68 @@
+"""Describes the scale tensors that come with NVFP4 and Sage data."""
+
+import numbers
+from typing import Any
+
+import torch
+
+from ._arguments import FLOAT32, integer, require_shape, with_axes
+from ._call import Call
+from ._errors import InvalidArgumentError, UnsupportedProblemError
+from ._problem import DType, Operand, OutScales, SageScales
+
+NVFP4_BLOCK = 16  # values that share a scale
+_E4M3 = {torch.float8_e4m3fn: DType.E4M3}
+
+
+def out_scales_shape(tokens: int, columns: int) -> tuple[int, int]:
+    """Scales are stored in tiles of 128 tokens by 4 blocks."""
+    blocks = columns // NVFP4_BLOCK
+    return tokens + -tokens % 128, blocks + -blocks % 4
+
+
+def _cache_scales(call: Call, name: str, pool: Operand) -> Operand:
+    if pool.dtype != DType.NVFP4:
+        raise UnsupportedProblemError(
+            f"kv_cache_sf goes with an NVFP4 (uint8) cache, but {pool.name} is {pool.dtype}. "
+            "Leave it out."
+        )
+    scales = call.operand(name, _E4M3)
+    axes = (0, 2, 1, 3) if call.options.kv_layout == "NHD" else (0, 1, 2, 3)
+    shape = (*pool.shape[:-1], pool.width // NVFP4_BLOCK)
+    require_shape(scales, [shape[axis] for axis in axes], f"one for {NVFP4_BLOCK} cached values")
+    return with_axes(scales, *axes)
+
+
+def _out_scales(call: Call, query: Operand, value: Operand) -> OutScales:
+    scales, factor = call.operand("out_scales", _E4M3, "rows, blocks"), "out_scales_factor"
+    start = integer("out.scale_start_index", call.options.out_scales_start, least=0)
+    tokens = max(start + query.shape[0], scales.shape[0])
+    shape = out_scales_shape(tokens, query.shape[1] * value.width)
+    require_shape(scales, shape, "whole tiles of 128 by 4, up to the last token's row")
+    if not (scalar := call.scalar(factor)) or not isinstance(
+        call.given.out_scales_factor, numbers.Real
+    ):
+        raise InvalidArgumentError(f"{call.word(factor)} must be a number.")
+    return OutScales(scales, scalar, start)
+
+
+def describe_nvfp4(call: Call, query: Operand, key: Operand, value: Operand) -> dict[str, Any]:
+    """Problem's `kv_scales` and `out_scales`, where the call has them."""
+    given, described = call.given, dict[str, Any]()
+    if given.key_scales is not None or given.value_scales is not None:
+        pools = {"key_scales": key, "value_scales": value}
+        described["kv_scales"] = tuple(_cache_scales(call, *item) for item in pools.items())
+    if given.out_scales is not None:
+        described["out_scales"] = _out_scales(call, query, value)
+    return described
+
+
+def describe_sage(call: Call) -> SageScales | None:
+    name, sizes = "num_elts_per_sage_attn_blk", call.options.sage_block_sizes
+    sizes = tuple(integer(name, size, least=0) for size in sizes)
+    scales = tuple(call.optional(f"sage_{part}", FLOAT32) for part in "qkpv")
+    if [size > 0 for size in sizes] != [scale is not None for scale in scales]:
+        raise InvalidArgumentError(
+            f"sage_attn_sfs must hold a tensor exactly where {name}={sizes} is not 0."
+        )
+    return SageScales(scales, sizes) if any(sizes) else None

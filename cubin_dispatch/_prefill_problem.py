@@ -1,0 +1,82 @@
+"""From a prefill call's arguments to a Problem, over a paged cache or over plain K and V."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ._arguments import FLOAT_DTYPES, INDEX_DTYPES, integer, require_tensor, with_axes
+from ._block_scales import describe_nvfp4, describe_sage
+from ._call import Call, require_requests
+from ._errors import InvalidArgumentError
+from ._problem import DType, Operand, Phase, Problem
+
+_RAGGED_DTYPES = {**FLOAT_DTYPES, torch.int8: DType.INT8}
+
+
+def _requests(call: Call, query: Operand) -> tuple[int, int, Operand | None]:
+    require_tensor(call.word("q_offsets"), call.given.q_offsets)
+    return call.requests(query, max(integer(call.word("q_len"), call.options.q_len, least=0), 1))
+
+
+def _kv_offsets(call: Call, batch_size: int) -> Operand:
+    offsets = call.operand("kv_offsets", INDEX_DTYPES, "requests + 1")
+    require_requests(offsets, batch_size, extra_rows=1)
+    return offsets
+
+
+def describe_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    call = Call(options, operands)
+    query = call.operand("query", FLOAT_DTYPES, "tokens, heads, head_dim")
+    key, value = call.paged_cache(query)
+    batch_size, max_q_len, q_offsets = _requests(call, query)
+    return call.problem(
+        Phase.PREFILL,
+        query,
+        value,
+        batch_size,
+        key=key,
+        max_q_len=max_q_len,
+        q_offsets=q_offsets,
+        page_table=call.page_table(batch_size),
+        kv_lens=call.kv_lens(batch_size),
+        paged_kv_offsets=None if call.given.kv_offsets is None else _kv_offsets(call, batch_size),
+        **describe_nvfp4(call, query, key, value),
+    )
+
+
+def as_one_page(tokens: Operand) -> Operand:
+    """[tokens, heads, width] as [1, heads, tokens, width]."""
+    pool = with_axes(tokens, 1, 0, 2)
+    return replace(pool, shape=(1, *pool.shape), strides=(0, *pool.strides))
+
+
+def describe_ragged(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    call = Call(options, operands)
+    query, key, value = (
+        call.operand(name, _RAGGED_DTYPES, "tokens, heads, head_dim")
+        for name in ("query", "key", "value")
+    )
+    if key.shape[:2] != value.shape[:2] or 0 in (*key.shape[1:], value.shape[2]):
+        raise InvalidArgumentError(
+            f"{key.name} has shape {list(key.shape)} and {value.name} has {list(value.shape)}; "
+            "they must agree in tokens and heads, and have at least one head and one column."
+        )
+    key, value = as_one_page(key), as_one_page(value)
+    call.check_heads(query, key)
+    batch_size, max_q_len, q_offsets = _requests(call, query)
+    return call.problem(
+        Phase.PREFILL,
+        query,
+        value,
+        batch_size,
+        key=key,
+        max_q_len=max_q_len,
+        q_offsets=q_offsets,
+        page_table=None,
+        kv_offsets=_kv_offsets(call, batch_size),
+        kv_lens=None if call.given.kv_lens is None else call.kv_lens(batch_size),
+        sage=describe_sage(call),
+        has_empty_rows=call.options.has_empty_rows,
+        unused_out_scale=call.options.unused_out_scale,
+    )

@@ -1,0 +1,148 @@
+"""`flashinfer.mla`: decode over a latent cache, whose V is the first columns of K."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from .._arguments import integer, one_of, require_tensor
+from .._dispatch import attend
+from .._mla_problem import describe_mla
+from ._refusals import refuse_features
+from ._shared import TRTLLM
+
+__all__ = ["trtllm_batch_decode_sparse_mla_dsv4", "trtllm_batch_decode_with_kv_cache_mla"]
+
+_BACKENDS = ("auto", "xqa", "trtllm-gen")  # all mean the same here: the GPU decides
+_LSE_BASES = (None, "base2", "basee")
+_DSV4_WIDTH = 512
+
+_MLA = replace(
+    TRTLLM.respelled(
+        latent_dim="kv_lora_rank", top_k="sparse_mla_top_k", top_k_lens="sparse_mla_top_k_lens"
+    ),
+    widens_output=True,
+)
+_DSV4 = _MLA.respelled(
+    kv_cache="compressed_kv_cache",
+    window_cache="swa_kv_cache",
+    page_table="sparse_indices",
+    latent_dim="head_dim",
+    top_k="the width of sparse_indices",
+    top_k_lens="sparse_topk_lens",
+)
+
+
+def trtllm_batch_decode_with_kv_cache_mla(
+    query: Tensor,
+    kv_cache: Tensor,
+    workspace_buffer: Tensor | None,
+    qk_nope_head_dim: int,
+    kv_lora_rank: int,
+    qk_rope_head_dim: int,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    max_seq_len: int,
+    sparse_mla_top_k: int = 0,
+    out: Tensor | None = None,
+    bmm1_scale: float | Tensor = 1.0,
+    bmm2_scale: float | Tensor = 1.0,
+    sinks: Tensor | None = None,
+    skip_softmax_threshold_scale_factor: float | None = None,
+    enable_pdl: bool | None = None,
+    backend: str = "auto",
+    is_var_seq: bool = True,
+    uses_shared_paged_kv_idx: bool = True,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    cute_dsl_impl: str = "auto",
+    kv_scale_format: str = "auto",
+    cum_seq_lens_q: Tensor | None = None,
+    max_q_len: int | None = None,
+    multi_ctas_kv_counter_buffer: Tensor | None = None,
+    sparse_mla_top_k_lens: Tensor | None = None,
+    enable_dcp: bool = False,
+    cp_world: int = 1,
+    cp_rank: int = 0,
+    causal_seqlens_kv_global: Tensor | None = None,
+    use_fp16_softmax: bool | None = None,
+    return_lse_base: str | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """Dense or top-k MLA decode. `qk_nope_head_dim` and `is_var_seq` do not change the result.
+
+    Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2 unless told otherwise.
+    """
+    if causal_seqlens_kv_global is not None or (
+        (cute_dsl_impl, kv_scale_format, enable_dcp, cp_world, cp_rank, batch_invariant)
+        != ("auto", "auto", False, 1, 0, False)
+        or use_fp16_softmax is not None
+    ):
+        refuse_features(
+            cute_dsl_impl=cute_dsl_impl,
+            kv_scale_format=kv_scale_format,
+            enable_dcp=enable_dcp,
+            cp_world=cp_world,
+            cp_rank=cp_rank,
+            causal_seqlens_kv_global=causal_seqlens_kv_global,
+            use_fp16_softmax=use_fp16_softmax,
+            batch_invariant=batch_invariant,
+        )
+    if backend not in _BACKENDS or return_lse_base is not None:
+        one_of("backend", backend, _BACKENDS)
+        one_of("return_lse_base", return_lse_base, _LSE_BASES)
+    if max_seq_len.__class__ is not int or max_seq_len < 0:
+        integer("max_seq_len", max_seq_len, least=0)
+    options = (
+        _MLA, "HND", max_q_len, None, None, None, return_lse, enable_pdl,
+        bool(uses_shared_paged_kv_idx), True, None, skip_softmax_threshold_scale_factor, None,
+        False, kv_lora_rank, qk_rope_head_dim, sparse_mla_top_k, return_lse_base == "basee",
+    )  # fmt: skip
+    operands = (
+        query, kv_cache, None, out, lse, workspace_buffer, block_tables, seq_lens, cum_seq_lens_q,
+        sinks, None, bmm1_scale, bmm2_scale, max_seq_len, multi_ctas_kv_counter_buffer, None,
+        sparse_mla_top_k_lens,
+    )  # fmt: skip
+    return attend(describe_mla, options, operands)
+
+
+def trtllm_batch_decode_sparse_mla_dsv4(
+    query: Tensor,
+    swa_kv_cache: Tensor,
+    workspace_buffer: Tensor | None,
+    sparse_indices: Tensor,
+    compressed_kv_cache: Tensor,
+    sparse_topk_lens: Tensor,
+    seq_lens: Tensor,
+    out: Tensor | None = None,
+    bmm1_scale: float | Tensor = 1.0,
+    bmm2_scale: float | Tensor = 1.0,
+    sinks: Tensor | None = None,
+    kv_layout: str = "HND",
+    cum_seq_lens_q: Tensor | None = None,
+    max_q_len: int | None = None,
+    enable_pdl: bool | None = None,
+    *,
+    backend: str = "auto",
+    multi_ctas_kv_counter_buffer: Tensor | None = None,
+) -> Any:
+    """DeepSeek-V4's sparse decode, on Blackwell.
+
+    A token's first 128 `sparse_indices` name rows of `swa_kv_cache`, and the others rows of
+    `compressed_kv_cache`; `sparse_topk_lens` counts both kinds.
+    """
+    if backend not in _BACKENDS:
+        one_of("backend", backend, _BACKENDS)
+    if swa_kv_cache is None or sparse_topk_lens is None:
+        require_tensor("swa_kv_cache", swa_kv_cache)
+        require_tensor("sparse_topk_lens", sparse_topk_lens)
+    options = (
+        _DSV4, kv_layout, max_q_len, None, None, None, False, enable_pdl, True, True, None, None,
+        None, False, _DSV4_WIDTH, None, ...,
+    )  # fmt: skip
+    operands = (
+        query, compressed_kv_cache, None, out, None, workspace_buffer, sparse_indices, seq_lens,
+        cum_seq_lens_q, sinks, None, bmm1_scale, bmm2_scale, None, multi_ctas_kv_counter_buffer,
+        None, sparse_topk_lens, swa_kv_cache,
+    )  # fmt: skip
+    return attend(describe_mla, options, operands)

@@ -1,0 +1,174 @@
+"""`flashinfer.prefill`. The trtllm functions scale q.k by head_dim ** -0.5 only if told to."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import integer, one_of
+from .._call import Operands, Options
+from .._dispatch import attend
+from .._errors import InvalidArgumentError
+from .._paged import split_cache
+from .._prefill_problem import describe_prefill, describe_ragged
+from ._refusals import refuse_features
+from ._shared import TRTLLM, attend_with_nvfp4
+from .utils import FP4Tensor
+
+__all__ = ["trtllm_batch_context_with_kv_cache", "trtllm_ragged_attention_deepseek"]
+
+_BACKENDS = ("trtllm-gen", "auto")  # both mean the same here: the GPU decides
+_NO_SAGE_SCALES = (None, None, None, None)
+_NO_SAGE_BLOCKS = (0, 0, 0, 0)
+
+_CONTEXT = TRTLLM.respelled(max_kv_len="max_kv_len")
+_RAGGED = replace(
+    _CONTEXT.respelled(
+        sinks="attention_sinks",
+        causal="is_causal",
+        **{f"sage_{part}": f"sage_attn_sfs[{i}]" for i, part in enumerate("qkpv")},
+    ),
+    widens_output=True,
+)
+
+
+def trtllm_batch_context_with_kv_cache(
+    query: Tensor,
+    kv_cache: Tensor | tuple[Tensor, Tensor],
+    workspace_buffer: Tensor | None,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    max_q_len: int,
+    max_kv_len: int,
+    bmm1_scale: float | Tensor,
+    bmm2_scale: float | Tensor,
+    batch_size: int,
+    cum_seq_lens_q: Tensor,
+    cum_seq_lens_kv: Tensor,
+    window_left: int = -1,
+    out: Tensor | FP4Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    o_sf_scale: float | None = None,
+    o_sf_vec_size: int | None = None,
+    kv_layout: str = "HND",
+    enable_pdl: bool | None = None,
+    sinks: Tensor | None = None,
+    kv_cache_sf: tuple[Tensor, Tensor] | None = None,
+    skip_softmax_threshold_scale_factor: float | None = None,
+    uses_shared_paged_kv_idx: bool = True,
+    causal: bool = True,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    multi_ctas_kv_counter_buffer: Tensor | None = None,
+    use_fp16_softmax: bool | None = None,
+    uses_spcompress: bool | None = None,
+    backend: str = "trtllm-gen",
+    window_right: int = -1,
+    variable_window_token_starts: Tensor | None = None,
+    variable_window_token_ends: Tensor | None = None,
+) -> Any:
+    """Ragged queries over a paged cache. KV lengths come from `seq_lens` alone.
+
+    Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2.
+    """
+    if not (
+        variable_window_token_starts is None
+        and variable_window_token_ends is None
+        and (use_fp16_softmax, uses_spcompress, window_right) == (None, None, -1)
+    ):
+        refuse_features(
+            use_fp16_softmax=use_fp16_softmax,
+            uses_spcompress=uses_spcompress,
+            window_right=window_right,
+            variable_window_token_starts=variable_window_token_starts,
+            variable_window_token_ends=variable_window_token_ends,
+        )
+    if backend not in _BACKENDS:
+        one_of("backend", backend, _BACKENDS)
+    if max_kv_len.__class__ is not int or max_kv_len < 0:
+        integer("max_kv_len", max_kv_len, least=0)
+    options = (
+        _CONTEXT, kv_layout, max_q_len, window_left, None, out_dtype, return_lse, enable_pdl,
+        bool(uses_shared_paged_kv_idx), causal, batch_size, skip_softmax_threshold_scale_factor,
+    )  # fmt: skip
+    operands = (
+        query, *split_cache(kv_cache), out, lse, workspace_buffer, block_tables, seq_lens,
+        cum_seq_lens_q, sinks, None, bmm1_scale, bmm2_scale, max_kv_len,
+        multi_ctas_kv_counter_buffer, cum_seq_lens_kv,
+    )  # fmt: skip
+    if kv_cache_sf is None and o_sf_scale is None and o_sf_vec_size is None:
+        return attend(describe_prefill, options, operands)
+    nvfp4 = (kv_cache_sf, o_sf_scale, o_sf_vec_size)
+    return attend_with_nvfp4(describe_prefill, Options(*options), Operands(*operands), *nvfp4)
+
+
+def _four(name: str, values: Any) -> tuple[Any, ...]:
+    if not isinstance(values, Sequence) or len(values) != 4:
+        raise InvalidArgumentError(f"{name} must hold four items, for Q, K, P and V.")
+    return tuple(values)
+
+
+def trtllm_ragged_attention_deepseek(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    workspace_buffer: Tensor | None,
+    seq_lens: Tensor,
+    max_q_len: int,
+    max_kv_len: int,
+    bmm1_scale: float | Tensor,
+    bmm2_scale: float | Tensor,
+    o_sf_scale: float,
+    batch_size: int,
+    window_left: int,
+    cum_seq_lens_q: Tensor,
+    cum_seq_lens_kv: Tensor,
+    enable_pdl: bool | None,
+    is_causal: bool,
+    return_lse: bool,
+    attention_sinks: Tensor | None = None,
+    skip_softmax_threshold_scale_factor: float | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    sage_attn_sfs: tuple[Tensor | None, ...] = _NO_SAGE_SCALES,
+    num_elts_per_sage_attn_blk: tuple[int, ...] = _NO_SAGE_BLOCKS,
+    backend: str = "trtllm-gen",
+    q_seq_lens_cpu: Tensor | None = None,
+    kv_seq_lens_cpu: Tensor | None = None,
+    use_fp16_softmax: bool | None = None,
+    uses_spcompress: bool | None = None,
+    skip_all_rows_active_check: bool = True,
+) -> Any:
+    """Ragged queries over ragged [tokens, heads, width] K and V. Both offset arrays count tokens.
+
+    Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2.
+    """
+    if use_fp16_softmax is not None or uses_spcompress is not None:
+        refuse_features(use_fp16_softmax=use_fp16_softmax, uses_spcompress=uses_spcompress)
+    if backend not in _BACKENDS:
+        one_of("backend", backend, _BACKENDS)
+    if max_kv_len.__class__ is not int or max_kv_len < 0:
+        integer("max_kv_len", max_kv_len, least=0)
+    if o_sf_scale.__class__ is not float and not isinstance(o_sf_scale, numbers.Real):
+        raise InvalidArgumentError("o_sf_scale must be a number. It does not change the result.")
+    # All three ask for rows without keys to come out as 0 and -inf.
+    has_empty_rows = not (
+        skip_all_rows_active_check and q_seq_lens_cpu is None and kv_seq_lens_cpu is None
+    )
+    options: tuple[Any, ...] = (
+        _RAGGED, "NHD", max_q_len, window_left, None, None, return_lse, enable_pdl, None,
+        is_causal, batch_size, skip_softmax_threshold_scale_factor, o_sf_scale, has_empty_rows,
+    )  # fmt: skip
+    operands: tuple[Any, ...] = (
+        query, key, value, out, lse, workspace_buffer, None, seq_lens, cum_seq_lens_q,
+        attention_sinks, None, bmm1_scale, bmm2_scale, max_kv_len, None, cum_seq_lens_kv,
+    )  # fmt: skip
+    if sage_attn_sfs is not _NO_SAGE_SCALES or num_elts_per_sage_attn_blk is not _NO_SAGE_BLOCKS:
+        sizes = _four("num_elts_per_sage_attn_blk", num_elts_per_sage_attn_blk)
+        q, k, p, v = _four("sage_attn_sfs", sage_attn_sfs)
+        options = Options(*options)._replace(sage_block_sizes=sizes)
+        operands = Operands(*operands)._replace(sage_q=q, sage_k=k, sage_p=p, sage_v=v)
+    return attend(describe_ragged, options, operands)
