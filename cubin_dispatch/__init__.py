@@ -17,7 +17,8 @@ from ._errors import (
 )
 
 if TYPE_CHECKING:
-    from ._api import DecodePlan, decode, mla_decode, plan_decode, prefill, prefill_ragged
+    from ._api import decode, mla_decode, plan_decode, prefill, prefill_ragged
+    from ._decode_plan import DecodePlan
     from ._dry_run import Launch, dry_run
     from ._support import Support, preload, support
     from ._user_kernel import load_kernel
@@ -46,7 +47,7 @@ __all__ = [
 ]
 
 _MODULE_OF = {
-    "DecodePlan": "_api",
+    "DecodePlan": "_decode_plan",
     "Launch": "_dry_run",
     "Support": "_support",
     "decode": "_api",

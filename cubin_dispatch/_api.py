@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import SLOT, Dialect
+from ._call import Dialect
+from ._decode_plan import DecodePlan
 from ._decode_problem import describe_decode
-from ._dispatch import Prepared, attend, prepare
-from ._dry_run import stand_in
+from ._dispatch import attend
 from ._errors import InvalidArgumentError
 from ._mla_problem import describe_mla
 from ._paged import split_cache
@@ -72,53 +72,6 @@ def decode(
         softmax_scale, out_scale,
     )  # fmt: skip
     return attend(describe_decode, options, operands)
-
-
-class DecodePlan:
-    """A decode call, checked and loaded ahead of time. Get one from `plan_decode`.
-
-    It holds the page table, lengths and other tensors that it was given, and each run reads their
-    present contents. Threads and streams may share it.
-    """
-
-    def __init__(self, options: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
-        self._options, self._out, self._lse = options, operands[SLOT["out"]], operands[SLOT["lse"]]
-        self._held = operands[SLOT["workspace"] :]
-        self._prepared: dict[tuple[bool, bool, bool], Prepared] = {}
-        self._prepare(operands)
-
-    def _prepare(self, operands: tuple[Any, ...]) -> Prepared:
-        prepared = prepare(describe_decode, self._options, operands)
-        if stand_in.get() is None:
-            _, _, value, out, lse, *_ = operands
-            self._prepared[value is ..., out is None, lse is None] = prepared
-        return prepared
-
-    def run(
-        self,
-        query: Tensor,
-        kv_cache: KvCache,
-        *,
-        out: Tensor | None = None,
-        lse: Tensor | None = None,
-    ) -> Any:
-        """Returns what `decode` would. `out` and `lse` default to those that the plan was given.
-
-        Tensors laid out otherwise than before are checked afresh, which takes longer.
-        """
-        key, value = split_cache(kv_cache)
-        if out is None:
-            out = self._out
-        if lse is None:
-            lse = self._lse
-        operands = (query, key, value, out, lse, *self._held)
-        prepared = self._prepared.get((value is ..., out is None, lse is None))
-        if prepared is not None and stand_in.get() is None:
-            tensors = prepared.pick_tensors(operands)
-            if prepared.guard(*tensors):
-                return prepared.launch(operands, tensors)
-        prepared = self._prepare(operands)
-        return prepared.launch(operands, prepared.pick_tensors(operands))
 
 
 def plan_decode(

@@ -5,6 +5,7 @@ layouts. `operands` holds the tensors, and the numbers that may change freely; t
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from ._dry_run import Recorder, stand_in
 from ._errors import InvalidArgumentError
 from ._families import family_for
 from ._guards import layout_of, make_guard
-from ._launch import Address, Number, Selection
-from ._pack import picker
-from ._plan import make_runner
+from ._launch import Address, Bound, Number, Selection
+from ._pack import REMEMBERED_VALUES, picker
+from ._plan import make_binder
 from ._problem import Operand, Problem
 from ._runtime import Probe, gpu_of, raw_stream, scratch_for
 
@@ -28,7 +29,13 @@ Describe = Callable[[Options, Operands], Problem]
 
 _REMEMBERED_KINDS = 2048  # engines have one for each batch size and kind of layer
 
-_address_of = Tensor.data_ptr
+_STREAM = -1  # holds the stream's place among a call's values; no field reads it
+
+address_of = Tensor.data_ptr
+
+
+def _no_stream(ordinal: int) -> int:
+    return 0
 
 
 def _check_workspace(problem: Problem, selection: Selection) -> None:
@@ -72,18 +79,21 @@ class Prepared:
         self._out_slot = problem.out.slot
         self._returned_lse = problem.lse if problem.returns_lse else None
         self._makes_scratch = problem.workspace.given_bytes is None
-        results = (problem.out, self._returned_lse, problem.workspace)
+        results = (problem.out, self._returned_lse)
         made = [result.slot for result in results if result and result.slot not in given]
         numbers = _number_slots(selection)
-        slots = [*given, *made, *numbers]
+        slots = [*given, *made, *numbers, _STREAM, problem.workspace.slot]
         if probe:
             if probe.loads_kernels:
-                make_runner(selection, slots, family.bundle, target)
+                make_binder(selection, slots, family.bundle, target)
             target = Recorder(target.device)
-        self._run = make_runner(selection, slots, family.bundle, target)
+        self._bind = make_binder(selection, slots, family.bundle, target)
         self._scratch_bytes = selection.workspace_bytes
-        self._ordinal = self._device.index or 0
-        self._pick_numbers = picker(numbers)
+        # torch's allocator hands out the same addresses step after step.
+        self._bound: dict[tuple[Any, ...], tuple[Bound, Tensor | None]] = {}
+        ordinal = self._device.index or 0
+        self.current_stream = partial(raw_stream if self._gpu else _no_stream, ordinal)
+        self.pick_numbers = picker(numbers)
         self.pick_tensors = picker(given)
         self.guard = make_guard(self.pick_tensors(operands))
 
@@ -92,7 +102,7 @@ class Prepared:
 
     def launch(self, operands: Operands, tensors: tuple[Tensor, ...]) -> Any:
         """`tensors` is pick_tensors(operands). Returns `out`, or `(out, lse)`."""
-        stream = raw_stream(self._ordinal) if self._gpu else 0
+        stream = self.current_stream()
         if (result := operands[self._out_slot]) is None:
             result = self._allocate(self._problem.out, self._problem.out_shape)
             tensors += (result,)
@@ -101,10 +111,32 @@ class Prepared:
                 lse = self._allocate(self._returned_lse, self._returned_lse.shape)
                 tensors += (lse,)
             result = result, lse
-        if self._makes_scratch:
-            tensors += (scratch_for(self._gpu, self._device, stream, self._scratch_bytes),)
-        self._run((*map(_address_of, tensors), *self._pick_numbers(operands)), stream)
+        launch, _scratch = self.bound(
+            (*map(address_of, tensors), *self.pick_numbers(operands), stream)
+        )
+        launch()
         return result
+
+    def bound(self, values: tuple[Any, ...]) -> tuple[Bound, Tensor | None]:
+        """The launch for these addresses, numbers and stream, and scratch to hold meanwhile."""
+        stream, gpu = values[-1], self._gpu
+        # A graph may be replayed on any stream, beside anything, so it gets scratch of its own.
+        shares = gpu is not None and not (
+            self._makes_scratch and stream and gpu.is_capturing(stream)
+        )
+        if shares and (known := self._bound.get(values)):
+            return known
+        scratch = None
+        if self._makes_scratch and gpu and shares:
+            scratch = scratch_for(gpu, self._device, stream, self._scratch_bytes)
+        elif self._makes_scratch:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        fresh = self._bind((*values, scratch is None or scratch.data_ptr()), stream), scratch
+        if shares:
+            if len(self._bound) >= REMEMBERED_VALUES:
+                self._bound.clear()
+            self._bound[values] = fresh
+        return fresh
 
 
 _by_kind: dict[tuple[Any, ...], Prepared] = {}

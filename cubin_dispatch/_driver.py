@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,10 +12,8 @@ from cuda.bindings import driver as cuda
 from ._abi.cubin import check_parameter_bytes
 from ._artifacts import Bundle
 from ._errors import DriverError
-from ._launch import Dim3, Kernel, LaunchSpec, TensorMap
+from ._launch import Bound, Dim3, Kernel, Launcher, LaunchSpec, TensorMap
 from ._problem import Device
-
-Launcher = Callable[[bytes, int], None]  # params, stream handle
 
 # Cubins built by CUDA 13.0 use an ELF format that earlier drivers cannot read.
 _OLDEST_DRIVER_CUDA = 13000
@@ -187,20 +185,24 @@ class Gpu:
                 self._set_attribute(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         configs, context = _ConfigsByStream(spec), int(self._context)
         current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
-        pointer_to, address_of = ctypes.c_char_p, ctypes.addressof
 
-        def launch(params: bytes, stream: int) -> None:
-            arguments = pointer_to(params)  # serves as the array of one argument pointer
-            status, current = current_context()
-            if not status and int(current) == context:
-                (status,) = launch_kernel(configs[stream], function, address_of(arguments), 0)
-            elif not status:
-                with self._made_current():
-                    (status,) = launch_kernel(configs[stream], function, address_of(arguments), 0)
-            if status:
-                raise _failure(f"Launching {spec.kernel.name}", status)
+        def bind(params: bytes, stream: int) -> Bound:
+            config, pointer = configs[stream], ctypes.c_char_p(params)
+            arguments = ctypes.addressof(pointer)  # serves as the array of one argument pointer
 
-        return launch
+            def launch(keep_alive: object = pointer) -> None:
+                status, current = current_context()
+                if not status and int(current) == context:
+                    (status,) = launch_kernel(config, function, arguments, 0)
+                elif not status:
+                    with self._made_current():
+                        (status,) = launch_kernel(config, function, arguments, 0)
+                if status:
+                    raise _failure(f"Launching {spec.kernel.name}", status)
+
+            return launch
+
+        return bind
 
 
 @functools.cache

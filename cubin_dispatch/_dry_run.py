@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Any
 from ._abi.layout import TensorMapBytes
 from ._artifacts import Bundle
 from ._errors import InvalidArgumentError
-from ._launch import Dim3, LaunchSpec, TensorMap
+from ._launch import Dim3, Launcher, LaunchSpec, TensorMap
 from ._problem import Device
 
 
@@ -57,8 +57,8 @@ class Recorder:
         """Only the driver can encode a map. This stand-in holds the address, then zeros."""
         return address.to_bytes(ctypes.sizeof(TensorMapBytes), "little")
 
-    def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Callable[[bytes, int], None]:
-        def record(packed: bytes, stream: int) -> None:
+    def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Launcher:
+        def record(packed: bytes) -> None:
             params, kernel = spec.params_type.from_buffer_copy(packed), spec.kernel
             maps = {
                 name: _describe_map(value, getattr(params, name).opaque[0])
@@ -68,7 +68,7 @@ class Recorder:
             shape = (spec.grid, spec.block, spec.cluster, kernel.shared_bytes)
             self.launches.append(Launch(kernel.name, kernel.key, *shape, params, maps, spec.pdl))
 
-        return record
+        return lambda packed, stream: lambda: record(packed)
 
 
 # What takes the place of the GPU in this thread or task, if anything does.

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ._problem import Operand
 
 Dim3 = tuple[int, int, int]
+Bound = Callable[[], None]  # a launch with nothing left to decide; it can be made many times
+Launcher = Callable[[bytes, int], Bound]  # takes params and a stream handle
 
 
 @dataclass(frozen=True)

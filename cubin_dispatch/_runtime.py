@@ -64,11 +64,8 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def scratch_for(gpu: "Gpu | None", device: torch.device, stream: int, size: int) -> torch.Tensor:
-    """A workspace for a launch on `stream`. Hold it until that launch is queued."""
-    # A graph may be replayed on any stream, beside anything, so it gets memory of its own.
-    if gpu is None or (stream and gpu.is_capturing(stream)):
-        return torch.empty(size, dtype=torch.uint8, device=device)
+def scratch_for(gpu: "Gpu", device: torch.device, stream: int, size: int) -> torch.Tensor:
+    """A workspace that all of this thread's eager launches on `stream` share."""
     buffers = _scratch.by_stream
     buffer, held = buffers.get((gpu, stream), (None, 0))
     if buffer is None or held < size:

@@ -54,7 +54,7 @@ def load_kernel(
             )
         spec = LaunchSpec(kernel, _parse_grid(grid), params_type, fields={}, pdl=False)
         if isinstance(target := stand_in.get(), Recorder):
-            target.launcher(opened, spec)(bytes(params), 0)
+            target.launcher(opened, spec)(bytes(params), 0)()
         elif target is not None:
             raise InvalidArgumentError("support and preload take attention functions only.")
         elif not torch.cuda.is_available():
@@ -62,7 +62,7 @@ def load_kernel(
         else:
             ordinal = torch.cuda.current_device()
             gpu = gpu_of(torch.device("cuda", ordinal))
-            gpu.launcher(opened, spec)(bytes(params), raw_stream(ordinal))
+            gpu.launcher(opened, spec)(bytes(params), raw_stream(ordinal))()
 
     return launch
 
