@@ -11,4 +11,8 @@ class BundleHook(BuildHookInterface):
         sys.path.insert(0, self.root)
         from tools.bundle.build import build_bundle, check_pin
 
-        check_pin(build_bundle(self.app.display_info))
+        digest = build_bundle(self.app.display_info)
+        # An editable install reads the checkout's manifests, and is needed to renew a stale pin.
+        if version != "editable":
+            check_pin(digest)
+            build_data["force_include"]["manifests"] = "cubin_dispatch/_manifests"

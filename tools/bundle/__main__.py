@@ -12,7 +12,7 @@ def main() -> None:
     parser.add_argument("--pin", action="store_true", help="pin the digest instead of checking it")
     pin = parser.parse_args().pin
     try:
-        digest = build_bundle(print)
+        digest = build_bundle(lambda line: print(line, file=sys.stderr))
         (write_pin if pin else check_pin)(digest)
     except BuildError as error:
         sys.exit(str(error))
