@@ -20,6 +20,7 @@ _COMMANDS = {
     "export": "copy cached bundles to a directory that can serve as a mirror",
     "doctor": "report on the GPU, the driver and the cache, and what can run here",
     "pack": "make a pinned bundle of a directory of cubins",
+    "demo": "verify the shipped kernels, and show or run one decode step",
 }
 
 
