@@ -76,3 +76,14 @@ def trtllm_bundle(trtllm_wheel, monkeypatch):
     """The real `trtllm-fmha`; any file can be read from it during the test."""
     monkeypatch.setenv("CUBIN_DISPATCH_MIRRORS", str(trtllm_wheel))
     return open_bundle("trtllm-fmha")
+
+
+@pytest.fixture
+def driver():
+    """The fake driver, with nothing loaded or remembered. CPU tensors count as the GPU's."""
+    from tests import fake_driver  # imports torch, which the store's tests do without
+
+    fake_driver.forget_everything()
+    with pytest.MonkeyPatch.context() as patch:
+        yield fake_driver.install(patch)
+    fake_driver.forget_everything()
