@@ -1,0 +1,31 @@
+import inspect
+import re
+
+import pytest
+
+import cubin_dispatch
+from tests.calls import trtllm_decode, xqa_decode
+from tests.examples import PAGES, ROOT, run_examples
+
+
+def words_in_code_on_the_api_page():
+    prose = re.sub(r"```.*?```", "", (ROOT / "docs/api.md").read_text(), flags=re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", prose))))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_launch_in_a_dry_run(page):
+    with cubin_dispatch.dry_run() as launches:
+        run_examples(page, "cpu")
+    assert launches
+
+
+@pytest.mark.parametrize("function", [cubin_dispatch.decode, trtllm_decode, xqa_decode])
+def test_every_argument_is_documented(function):
+    assert inspect.signature(function).parameters.keys() <= words_in_code_on_the_api_page()
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert all(
+        "\ntools/run pytest" in (ROOT / name).read_text() for name in ("README.md", ".ci/run")
+    )
