@@ -59,6 +59,17 @@ def _ignored_slots(problem: Problem, selection: Selection) -> set[int]:
     return hints - {value.slot for value in fields if isinstance(value, Address)}
 
 
+def _dereferenced(selection: Selection, operands: Operands) -> dict[int, str]:
+    """The names, by slot, of the caller's tensors that a kernel may read or write."""
+    fields = (value for spec in selection.launches for value in spec.fields.values())
+    names = {value.slot: value.name for value in fields if isinstance(value, Address)}
+    return {
+        slot: names[slot]
+        for slot, x in enumerate(operands)
+        if slot in names and isinstance(x, Tensor) and x.numel() and not x.is_meta
+    }
+
+
 class Prepared:
     """All that is settled once for one kind of call."""
 
@@ -89,6 +100,9 @@ class Prepared:
             target = Recorder(target.device)
         self._bind = make_binder(selection, slots, family.bundle, target)
         self._scratch_bytes = selection.workspace_bytes
+        self._never_null = {
+            slots.index(slot): name for slot, name in _dereferenced(selection, operands).items()
+        }
         # torch's allocator hands out the same addresses step after step.
         self._bound: dict[tuple[Any, ...], tuple[Bound, Tensor | None]] = {}
         ordinal = self._device.index or 0
@@ -126,6 +140,12 @@ class Prepared:
         )
         if shares and (known := self._bound.get(values)):
             return known
+        for position, name in self._never_null.items():
+            if not values[position]:  # a kernel would take the tensor for absent
+                raise InvalidArgumentError(
+                    f"{name} has no memory of its own, like a DTensor or a tensor whose storage "
+                    "was freed. Pass a plain tensor."
+                )
         scratch = None
         if self._makes_scratch and gpu and shares:
             scratch = scratch_for(gpu, self._device, stream, self._scratch_bytes)
