@@ -10,6 +10,8 @@ _COPY_BYTES = 16  # TMA and cp.async both move aligned runs of this size
 _PANEL_BYTES = 128  # the widest swizzle
 # Keeps positions, windows and their differences inside the kernels' 32-bit arithmetic.
 _MAX_TOKENS = 1 << 30
+# cap_logit subtracts two numbers near the cap, so a logit's error is about 2e-7 of it.
+_LEAST_SOFT_CAP, _MOST_SOFT_CAP = 1e-6, 1e3
 
 
 def check_features(problem: Problem) -> None:
@@ -30,6 +32,11 @@ def check_features(problem: Problem) -> None:
     ):
         if is_asked:
             raise UnsupportedProblemError(f"{what} {advice}; this GPU is sm_90.")
+    if problem.soft_cap and not _LEAST_SOFT_CAP <= problem.soft_cap <= _MOST_SOFT_CAP:
+        raise UnsupportedProblemError(
+            f"sm_90 kernels are not accurate with soft_cap={problem.soft_cap:g}. Pass a value from "
+            f"{_LEAST_SOFT_CAP:g} to {_MOST_SOFT_CAP:g}, or None for no cap."
+        )
 
 
 def check_layouts(problem: Problem) -> None:
