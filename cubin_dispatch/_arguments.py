@@ -1,8 +1,9 @@
 """Checks a call's tensors and options, and describes them without touching their data."""
 
+import contextlib
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,13 +33,15 @@ def integer(name: str, value: Any, least: int) -> int:
 
 
 def non_negative(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise InvalidArgumentError(f"{name}={_shown(value)} must be a finite number, 0 or more.")
-    return float(value)
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, numbers.Real) and 0 <= float(value) < math.inf:
+            return float(value)
+    raise InvalidArgumentError(f"{name}={_shown(value)} must be a finite number, 0 or more.")
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
-    if isinstance(value, torch.Tensor) or value not in tuple(choices):
+    is_array = isinstance(value, torch.Tensor) or not isinstance(value, Hashable)
+    if is_array or value not in tuple(choices):
         raise InvalidArgumentError(
             f"{name}={_shown(value)} is not one of {', '.join(map(repr, choices))}."
         )
@@ -50,7 +53,7 @@ def _shown(value: Any) -> str:
 
 
 def require_tensor(name: str, value: Any) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         raise InvalidArgumentError(f"{name} must be a dense tensor, not {type(value).__name__}.")
     return value
 

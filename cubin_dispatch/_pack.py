@@ -36,10 +36,11 @@ def _field_format(ctype: Any) -> struct.Struct:
     return struct.Struct("<q" if code == "l" else "<Q")
 
 
-def _encode_number(layout: struct.Struct, name: str, value: float) -> bytes:
+def _encode_number(layout: struct.Struct, name: str, value: float, factor: float = 1) -> bytes:
+    convert = float if layout.format in ("<f", "<d") else int
     try:
-        if math.isfinite(value):
-            return layout.pack(value)
+        if math.isfinite(value) and math.isfinite(scaled := convert(value) * factor):
+            return layout.pack(scaled)
     except (struct.error, OverflowError):
         pass
     raise InvalidArgumentError(
@@ -74,8 +75,7 @@ def _changing_field(
     layout = _field_format(ctype)
     if isinstance(value, Address):
         return value.slot, lambda base: layout.pack(resolve_address(value, base))
-    convert = float if layout.format == "<f" else int
-    return value.slot, lambda x: _encode_number(layout, value.name, convert(x) * value.factor)
+    return value.slot, lambda x: _encode_number(layout, value.name, x, value.factor)
 
 
 def picker(positions: Sequence[int]) -> Callable[[Any], Any]:

@@ -29,12 +29,21 @@ def _new_probe(loads_kernels: bool) -> Probe:
     return Probe(outer.dry_run if isinstance(outer, Probe) else outer, loads_kernels)
 
 
+def _require_function(asker: str, function: Callable[..., Any] | None) -> Callable[..., Any]:
+    if not callable(function):
+        raise InvalidArgumentError(
+            f"{asker} takes an attention function first, then its arguments."
+        )
+    return function
+
+
 def support(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Support:
     """Whether `function(*args, **kwargs)` would run, for any attention function of this package.
 
     Nothing is loaded or launched. Meta tensors stand for the current GPU's, and a workspace
     argument may be None. Inside `dry_run`, the answer is for the GPU named there.
     """
+    _require_function("support", function)
     probe, reason = _new_probe(loads_kernels=False), None
     try:
         with standing_in(probe):
@@ -54,11 +63,9 @@ def preload(function: Callable[..., Any] | None = None, /, *args: Any, **kwargs:
     With no arguments, loads every kernel that this package ships for the current GPU.
     """
     probe = _new_probe(loads_kernels=True)
-    if function is not None:
+    if function is not None or args or kwargs:
         with standing_in(probe):
-            function(*args, **kwargs)
-    elif kwargs or args:
-        raise InvalidArgumentError("preload takes an attention function first, then its arguments.")
+            _require_function("preload", function)(*args, **kwargs)
     elif probe.dry_run is None:
         if not torch.cuda.is_available():
             raise UnsupportedProblemError("preload needs a GPU, and torch sees none.")

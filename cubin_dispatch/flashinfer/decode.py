@@ -32,6 +32,8 @@ _TRTLLM_LOG2 = replace(
     _TRTLLM.respelled(softmax_scale="bmm1_scale_log2"), qk_scale_factor=math.log(2)
 )
 _XQA = _TRTLLM.respelled(q_offsets="q_cu_seq_lens")
+# Compared by identity, since == on a tensor would wait for the GPU. A miss only costs time.
+_ZERO, _ONE = 0, 1
 
 
 def _longest_query(q_len_per_req: Any, max_q_len: Any, cum_seq_lens_q: Any) -> int:
@@ -106,7 +108,9 @@ def trtllm_batch_decode_with_kv_cache(
         and bf16q_fp8kv_transform_mode is None
         and request_order is None
         and request_order_plan is None
-        and (enable_block_sparse_attention, sparse_top_k, cp_world, cp_rank) == (False, 0, 1, 0)
+        and enable_block_sparse_attention is False
+        and sparse_top_k is cp_rank is _ZERO
+        and cp_world is _ONE
     ):
         refuse_features(
             enable_block_sparse_attention=enable_block_sparse_attention,
@@ -118,12 +122,15 @@ def trtllm_batch_decode_with_kv_cache(
             request_order=request_order,
             request_order_plan=request_order_plan,
         )
-    if backend not in _BACKENDS:
+    if backend.__class__ is not str or backend not in _BACKENDS:
         one_of("backend", backend, _BACKENDS)
-    if max_seq_len.__class__ is not int or max_seq_len < 0 or o_scale != 1.0:
+    is_usual_o_scale = o_scale.__class__ is float and o_scale == 1.0
+    if not (is_usual_o_scale and max_seq_len.__class__ is int and max_seq_len >= 0):
         _check_hints(max_seq_len, o_scale)
     if q_len_per_req is None or max_q_len is not None or cum_seq_lens_q is not None:
         q_len_per_req = _longest_query(q_len_per_req, max_q_len, cum_seq_lens_q)
+    if uses_shared_paged_kv_idx is not True:
+        one_of("uses_shared_paged_kv_idx", uses_shared_paged_kv_idx, (False, True))
     dialect = _TRTLLM
     if bmm1_scale_log2 is not None:
         dialect, bmm1_scale = _TRTLLM_LOG2, bmm1_scale_log2
@@ -170,7 +177,8 @@ def xqa_batch_decode_with_kv_cache(
     """
     if kv_cache_sf is not None:
         refuse_features(kv_cache_sf=kv_cache_sf)
-    if max_seq_len.__class__ is not int or max_seq_len < 0 or o_scale != 1.0:
+    is_usual_o_scale = o_scale.__class__ is float and o_scale == 1.0
+    if not (is_usual_o_scale and max_seq_len.__class__ is int and max_seq_len >= 0):
         _check_hints(max_seq_len, o_scale)
     options = (_XQA, kv_layout, q_len_per_req, window_left, None, None, False, enable_pdl, True)
     operands = (

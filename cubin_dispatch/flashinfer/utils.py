@@ -7,7 +7,7 @@ import torch
 from .._arguments import integer, require_tensor
 from .._dry_run import stand_in
 from .._errors import InvalidArgumentError
-from .._runtime import gpu_of
+from .._runtime import Probe, gpu_of
 
 __all__ = ["FP4Tensor", "get_device_sm_count", "get_trtllm_gen_multi_ctas_kv_counter_bytes"]
 
@@ -38,8 +38,9 @@ class FP4Tensor:
 
 
 def get_device_sm_count(device: torch.device) -> int:
-    target = stand_in.get() or gpu_of(torch.device(device))
-    return int(target.device.sm_count)
+    if isinstance(target := stand_in.get(), Probe):
+        target = target.target(torch.device(device))
+    return int((target or gpu_of(torch.device(device))).device.sm_count)
 
 
 def get_trtllm_gen_multi_ctas_kv_counter_bytes(
