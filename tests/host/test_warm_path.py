@@ -13,7 +13,6 @@ import torch
 from cubin_dispatch import (
     _dispatch,
     _driver,
-    _guards,
     _pack,
     _plan,
     _runtime,
@@ -35,14 +34,6 @@ from tests.calls import (
     trtllm_decode,
     xqa_decode,
 )
-
-
-@pytest.fixture(params=["native guard", "python guard"])
-def either_guard(request, monkeypatch):
-    if request.param == "python guard":
-        monkeypatch.setattr(_guards, "_native_guard_is_sound", lambda: False)
-    else:
-        assert _guards._native_guard_is_sound(), "this torch would put warm calls on the slow guard"
 
 
 def functions_run_by(work):

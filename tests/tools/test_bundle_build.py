@@ -1,0 +1,137 @@
+"""The build, run with the real compiler on tiny kernels."""
+
+import ctypes
+import hashlib
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from cubin_dispatch._abi.hopper import KernelParams
+from cubin_dispatch._abi.layout import TensorMapBytes
+from tools.bundle import build, nvrtc
+from tools.bundle.__main__ import main
+from tools.bundle.params_header import params_header
+from tools.bundle.variants import VARIANTS
+
+ENTRY = 'extern "C" __global__ void '
+
+
+def compile_source(source, *options):
+    return nvrtc.compile_cubin("k.cu", {"k.cu": source}, [*build.OPTIONS, *options])[0]
+
+
+def compile_with_header(header):
+    return compile_source(header.replace("#pragma once", "") + ENTRY + "k(KernelParams p) {}")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("  int32_t batch_size;", "  int32_t batch_size, extra;", "num_q_tokens has moved"),
+        ("int32_t max_q_len;", "int64_t max_q_len;", "group_size has moved"),
+        ("};\nstatic_assert", "char extra[64]; };\nstatic_assert", "multiple of 64"),
+    ],
+)
+def test_the_generated_header_stops_a_drifted_struct(old, new, complaint):
+    header = params_header(KernelParams)
+    assert compile_with_header(header).startswith(b"\x7fELF") and old in header
+    with pytest.raises(nvrtc.BuildError, match=complaint):
+        compile_with_header(header.replace(old, new))
+
+
+def test_a_tensor_map_that_ctypes_misplaces_fails_the_build():
+    class Unpadded(ctypes.Structure):
+        _fields_ = (("count", ctypes.c_int64), ("k_map", TensorMapBytes))
+
+    with pytest.raises(nvrtc.BuildError, match="k_map has moved"):
+        compile_with_header(params_header(Unpadded))
+
+
+def test_a_spill_fails_the_build():
+    source = f"""{ENTRY} k(volatile float* x) {{
+        float held[64];
+        _Pragma("unroll") for (int i = 0; i < 64; ++i) held[i] = x[i];
+        _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
+    }}"""
+    assert compile_source(source)
+    with pytest.raises(nvrtc.BuildError, match="spills"):
+        compile_source(source, "--maxrregcount=32")
+
+
+def test_a_warning_fails_the_build():
+    with pytest.raises(nvrtc.BuildError, match="warned"):
+        compile_source(ENTRY + "k() { int unused; }")
+
+
+def test_a_missing_report_is_not_taken_for_a_clean_one():
+    with pytest.raises(nvrtc.BuildError, match="did not report"):
+        nvrtc.check_report("")
+
+
+def test_no_two_variants_share_a_name_or_a_key():
+    names = [variant.name for variant in VARIANTS]
+    keys = [row["key"] for variant in VARIANTS for row in variant.index_rows()]
+    assert len(set(names)) == len(names) and len(set(keys)) == len(keys)
+
+
+def variant(name, value=1):
+    return SimpleNamespace(name=name, source=f"{name}.cu", macros={"VALUE": value}, index_rows=list)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Two kernels, of which only `a` includes the header."""
+    (tmp_path / "shared.cuh").write_text("constexpr int kExtra = 1;\n")
+    (tmp_path / "a.cu").write_text(f'#include "shared.cuh"\n{ENTRY}a(int* x) {{ *x = kExtra; }}')
+    (tmp_path / "b.cu").write_text(f"{ENTRY}b(int* x) {{ *x = VALUE; }}")
+    (tmp_path / "manifest.json").write_text('{"name": "kept", "sha256": "none"}')
+    places = {"KERNELS": "", "BUNDLE": "bundle", "CACHE": "cache", "MANIFEST": "manifest.json"}
+    for name, place in places.items():
+        monkeypatch.setattr(build, name, tmp_path / place)
+    monkeypatch.setattr(build, "VARIANTS", [variant("a"), variant("b")])
+    return tmp_path
+
+
+def rebuild():
+    """The digest, and the variants that had to be compiled."""
+    reports = []
+    return build.build_bundle(reports.append), sorted(line.split(":")[0] for line in reports)
+
+
+def test_the_cache_goes_by_content(project):
+    first, compiled = rebuild()
+    assert compiled == ["a", "b"]
+    (project / "shared.cuh").touch()
+    assert rebuild() == (first, [])
+    (project / "shared.cuh").write_text("constexpr int kExtra = 2;\n")
+    second, compiled = rebuild()
+    assert second != first and compiled == ["a"]
+    build.VARIANTS[1] = variant("b", value=2)
+    assert rebuild()[1] == ["b"]
+    (project / "shared.cuh").write_text("constexpr int kExtra = 1;\n")
+    build.VARIANTS[1] = variant("b")
+    assert rebuild() == (first, [])
+
+
+def test_the_digest_vouches_for_exactly_the_files_of_the_bundle(project):
+    rebuild()
+    del build.VARIANTS[1]
+    digest, _ = rebuild()
+    found = {x.name: hashlib.sha256(x.read_bytes()).hexdigest() for x in build.BUNDLE.iterdir()}
+    assert found.pop("checksums.txt") == digest and found.keys() == {"a.cubin", "index.json"}
+    lines = (build.BUNDLE / "checksums.txt").read_text().splitlines()
+    assert {name: value for value, name in map(str.split, lines)} == found
+
+
+def test_a_stale_pin_fails_until_it_is_renewed(project, monkeypatch):
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["bundle", *flags])
+        main()
+
+    with pytest.raises(SystemExit, match="--pin"):
+        run()
+    run("--pin")
+    run()
+    assert json.loads(build.MANIFEST.read_text()) == {"name": "kept", "sha256": rebuild()[0]}
