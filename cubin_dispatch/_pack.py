@@ -36,12 +36,12 @@ def _field_format(ctype: Any) -> struct.Struct:
     return struct.Struct("<q" if code == "l" else "<Q")
 
 
-def _encode_number(layout: struct.Struct, name: str, value: float, factor: float = 1) -> bytes:
-    convert = float if layout.format in ("<f", "<d") else int
+def _encode_number(layout: struct.Struct, name: str, value: Any, factor: float = 1) -> bytes:
     try:
-        if math.isfinite(value) and math.isfinite(scaled := convert(value) * factor):
-            return layout.pack(scaled)
-    except (struct.error, OverflowError):
+        number = float(value) if layout.format in ("<f", "<d") else int(value)
+        if math.isfinite(number * factor) and (isinstance(number, float) or number == value):
+            return layout.pack(number * factor)
+    except (struct.error, OverflowError, ValueError):
         pass
     raise InvalidArgumentError(
         f"{name}={value} does not fit the kernel's {8 * layout.size}-bit parameter. "

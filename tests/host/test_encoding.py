@@ -80,11 +80,11 @@ def test_the_packer_writes_what_ctypes_would(case):
         assert pack(tuple(by_slot[slot] for slot in slots)) == bytes(expected)
 
 
-def test_no_integer_field_wraps():
+def test_no_integer_field_wraps_or_rounds():
     for name, ctype in KernelParams._fields_:
         if ctype not in (TensorMapBytes, ctypes.c_float):
             least, most = limits_of(ctype)
-            for value in (least - 1, most + 1):
+            for value in (least - 1, most + 1, 1.5, float("nan")):
                 with pytest.raises(InvalidArgumentError, match=f"{name}={value}"):
                     packer_of({name: value})
                 with pytest.raises(InvalidArgumentError, match=f"given={value}"):
