@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import Dialect
+from ._call import Dialect, Operands, Options, defaults
 from ._decode_plan import DecodePlan
 from ._decode_problem import describe_decode
 from ._dispatch import attend
@@ -20,6 +20,8 @@ _NATIVE = Dialect()
 _PREFILL = _NATIVE.respelled(q_len="max_q_len")
 _RAGGED = _PREFILL.respelled()
 _MLA = Dialect(widens_output=True)
+_BEFORE_CHUNK_SIZE = defaults(Options, "causal", "chunk_size")
+_BEFORE_SCALES = defaults(Operands, "kv_offsets", "q_scale")
 
 
 def _q_len_of(q_len: int | None, q_offsets: Tensor | None) -> int:
@@ -114,7 +116,12 @@ def prefill(
     causal: bool = True,
     softmax_scale: float | Tensor | None = None,
     out_scale: float | Tensor = 1.0,
+    q_scale: float | Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
     window_left: int | None = None,
+    chunk_size: int | None = None,
+    alibi: bool = False,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     out: Tensor | None = None,
@@ -128,17 +135,25 @@ def prefill(
     q_offsets: int32 [requests + 1]; where each request's tokens start in `query`.
     max_q_len: no request has more query tokens.
     causal: the last query token sees the last key; otherwise every token sees every key.
+    q_scale, k_scale, v_scale: multiply Q, K and V, on top of the other scales. A tensor is
+        float32, with one element or one for each of that operand's heads.
+    chunk_size: a power of two; a token sees no key before the start of its own chunk.
+    alibi: adds the head's ALiBi slope * (key position - query position) to each logit.
 
     The other arguments, and the result, are as for `decode`.
     """
-    options = (
+    options: tuple[Any, ...] = (
         _PREFILL, kv_layout, max_q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None,
         causal,
     )  # fmt: skip
-    operands = (
+    operands: tuple[Any, ...] = (
         query, *split_cache(kv_cache), out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
-        softmax_scale, out_scale,
+        softmax_scale, out_scale, None, None, None,
     )  # fmt: skip
+    if chunk_size is not None or alibi is not False:
+        options += (*_BEFORE_CHUNK_SIZE, chunk_size, alibi)
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        operands += (*_BEFORE_SCALES, q_scale, k_scale, v_scale)
     return attend(describe_prefill, options, operands)
 
 
@@ -153,7 +168,12 @@ def prefill_ragged(
     causal: bool = True,
     softmax_scale: float | Tensor | None = None,
     out_scale: float | Tensor = 1.0,
+    q_scale: float | Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
     window_left: int | None = None,
+    chunk_size: int | None = None,
+    alibi: bool = False,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     out: Tensor | None = None,
@@ -167,13 +187,17 @@ def prefill_ragged(
     key, value: [tokens, KV heads, head_dim], request after request. V's head_dim may differ.
     kv_offsets: int32 [requests + 1]; where each request's tokens start in them.
     """
-    options = (
+    options: tuple[Any, ...] = (
         _RAGGED, "NHD", max_q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None, causal,
     )  # fmt: skip
-    operands = (
+    operands: tuple[Any, ...] = (
         query, key, value, out, lse, None, None, None, q_offsets, sinks, None, softmax_scale,
         out_scale, None, None, kv_offsets,
     )  # fmt: skip
+    if chunk_size is not None or alibi is not False:
+        options += (*_BEFORE_CHUNK_SIZE, chunk_size, alibi)
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        operands += (*_BEFORE_SCALES, q_scale, k_scale, v_scale)
     return attend(describe_ragged, options, operands)
 
 

@@ -67,6 +67,9 @@ class Options(NamedTuple):
     natural_log_lse: bool = False
     sage_block_sizes: Any = (0, 0, 0, 0)
     out_scales_start: Any = 0
+    chunk_size: Any = None
+    alibi: Any = False
+    returns_softmax_stats: Any = False
 
 
 class Operands(NamedTuple):
@@ -98,9 +101,19 @@ class Operands(NamedTuple):
     sage_k: Any = None
     sage_p: Any = None
     sage_v: Any = None
+    q_scale: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
 
 
 SLOT = {name: slot for slot, name in enumerate(Operands._fields)}
+
+
+def defaults(fields: type[Options | Operands], after: str, before: str) -> tuple[Any, ...]:
+    """What an entry point puts between two fields that it uses."""
+    between = fields._fields[fields._fields.index(after) + 1 : fields._fields.index(before)]
+    return tuple(fields._field_defaults[name] for name in between)
+
 
 Dtypes = dict[torch.dtype, DType]
 

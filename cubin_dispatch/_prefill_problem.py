@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 
-from ._arguments import FLOAT_DTYPES, INDEX_DTYPES, integer, require_tensor, with_axes
+from ._arguments import (
+    FLOAT32,
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    integer,
+    one_of,
+    require_tensor,
+    with_axes,
+)
 from ._block_scales import describe_nvfp4, describe_sage
-from ._call import Call, require_requests
-from ._errors import InvalidArgumentError
-from ._problem import DType, Operand, Phase, Problem
+from ._call import SLOT, Call, require_requests
+from ._errors import InvalidArgumentError, UnsupportedProblemError
+from ._problem import DType, Operand, Phase, Problem, Scale
 
 _RAGGED_DTYPES = {**FLOAT_DTYPES, torch.int8: DType.INT8}
 
@@ -23,6 +31,53 @@ def _kv_offsets(call: Call, batch_size: int) -> Operand:
     offsets = call.operand("kv_offsets", INDEX_DTYPES, "requests + 1")
     require_requests(offsets, batch_size, extra_rows=1)
     return offsets
+
+
+def _input_scale(call: Call, name: str, heads: int) -> Scale | None:
+    if (given := getattr(call.given, name)) is None:
+        return None
+    if not isinstance(given, torch.Tensor):
+        return call.describer.scale(call.word(name), SLOT[name], given)
+    scale = call.operand(name, FLOAT32)
+    if given.numel() == 1:
+        return Scale(replace(scale, shape=(1,), strides=(0,)))
+    if scale.shape != (heads,):
+        raise InvalidArgumentError(
+            f"{scale.name} has shape {list(scale.shape)}, but must hold one element, or be "
+            f"[{heads}]: one for each of that tensor's heads."
+        )
+    return Scale(scale)
+
+
+def _chunk_size(call: Call) -> int | None:
+    if call.options.chunk_size is None:
+        return None
+    size = integer(name := call.word("chunk_size"), call.options.chunk_size, least=1)
+    if size & (size - 1):
+        below = 1 << (size.bit_length() - 1)
+        raise UnsupportedProblemError(
+            f"{name}={size} must be a power of two, such as {below} or {2 * below}."
+        )
+    return size
+
+
+def describe_logits(call: Call, query: Operand, key: Operand) -> dict[str, Any]:
+    """Problem's `chunk_size`, `alibi` and `input_scales`, which only prefill has."""
+    options, heads, kv_heads = call.options, query.shape[1], key.shape[1]
+    one_of("alibi", options.alibi, (False, True))
+    one_of(call.word("causal"), options.causal, (False, True))
+    chunk_size = _chunk_size(call)
+    if not options.causal and (chunk_size or options.alibi):
+        raise InvalidArgumentError(
+            f"{call.word('chunk_size' if chunk_size else 'alibi')} goes with causal attention. "
+            f"Leave it out, or pass {call.word('causal')}=True."
+        )
+    counts = {"q_scale": heads, "k_scale": kv_heads, "v_scale": kv_heads}
+    return {
+        "chunk_size": chunk_size,
+        "alibi": bool(options.alibi),
+        "input_scales": tuple(_input_scale(call, *item) for item in counts.items()),
+    }
 
 
 def describe_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
@@ -42,6 +97,7 @@ def describe_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Pro
         kv_lens=call.kv_lens(batch_size),
         paged_kv_offsets=None if call.given.kv_offsets is None else _kv_offsets(call, batch_size),
         **describe_nvfp4(call, query, key, value),
+        **describe_logits(call, query, key),
     )
 
 
@@ -79,4 +135,5 @@ def describe_ragged(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Prob
         sage=describe_sage(call),
         has_empty_rows=call.options.has_empty_rows,
         unused_out_scale=call.options.unused_out_scale,
+        **describe_logits(call, query, key),
     )

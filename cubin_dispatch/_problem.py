@@ -105,7 +105,8 @@ class SageScales:
 class Problem:
     """One attention call, checked for consistency. A family refuses what it cannot honour.
 
-    Keys are found through exactly one of `page_table`, `kv_offsets` and `sparse_rows`.
+    Keys are found through `page_table` or `sparse_rows`. Without either they are unpaged, and
+    `kv_offsets` parts them; without that too, they all belong to the only request.
     """
 
     phase: Phase
@@ -134,6 +135,11 @@ class Problem:
     draft_mask: Operand | None = None  # [tokens, 16-bit words]
     window_left: int | None = None
     soft_cap: float | None = None
+    chunk_size: int | None = None  # a power of two; a token sees no key of an earlier chunk
+    alibi: bool = False  # adds the head's slope * (key - position) to the scaled, capped logit
+    softmax_stats: Operand | None = None  # [tokens, heads, 2]: FMHAv2's maximum and sum
+    # Of Q, K and V, on top of qk_scale and out_scale. An Operand is [1] or [heads].
+    input_scales: tuple[Scale | None, Scale | None, Scale | None] = (None, None, None)
     kv_scales: tuple[Operand, Operand] | None = None  # of an NVFP4 cache, with its axes
     out_scales: OutScales | None = None
     sage: SageScales | None = None

@@ -13,18 +13,28 @@ def gather_tokens(pages: torch.Tensor, page_ids: torch.Tensor, length: int) -> t
     return pages[used].double().flatten(0, 1)[:length]
 
 
+def alibi_slopes(num_heads: int) -> torch.Tensor:
+    """A geometric series for a power of two of the heads; the rest fall between its terms."""
+    regular = 1 << (num_heads.bit_length() - 1)
+    steps = [*range(1, regular + 1), *(i + 0.5 for i in range(num_heads - regular))]
+    return 2 ** (torch.tensor(steps, dtype=torch.float64) * (-8 / regular))
+
+
 def attend(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     *,
     scale: float,
+    causal: bool = True,
     window_left: int | None = None,
+    chunk_size: int | None = None,
+    alibi: bool = False,
     sinks: torch.Tensor | None = None,
     soft_cap: float | None = None,
     draft_mask: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Output and base-2 LSE of one request, causal from the bottom right.
+    """Output and base-2 LSE of one request, whose last query is at the last key's position.
 
     A boolean [q_len, q_len] `draft_mask` replaces causality among the last q_len keys.
     """
@@ -36,11 +46,16 @@ def attend(
 
     keys = torch.arange(kv_len, device=q.device)
     positions = torch.arange(kv_len - q_len, kv_len, device=q.device)[:, None]
-    visible = keys <= positions
+    if alibi:
+        slopes = alibi_slopes(num_heads).to(q.device).view(num_kv_heads, -1, 1)
+        scores = scores + slopes * (keys - positions)[:, None, None]
+    visible = (keys <= positions) | (not causal)
     if draft_mask is not None and (drafts := min(q_len, kv_len)):
         visible[:, -drafts:] = draft_mask[:, -drafts:]
     if window_left is not None:
         visible &= keys >= positions - window_left
+    if chunk_size is not None:
+        visible &= keys >= positions // chunk_size * chunk_size
     scores = scores.masked_fill(~visible[:, None, None], -math.inf)
 
     lse = scores.logsumexp(-1)

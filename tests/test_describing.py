@@ -130,3 +130,35 @@ def test_a_bad_argument_is_named(describe, function, changes):
 def test_hopper_refuses_nvfp4_output_by_name():
     with cubin_dispatch.dry_run(), pytest.raises(UnsupportedProblemError, match="o_sf_scale"):
         CONTEXT(**USUAL[CONTEXT], out_dtype="nvfp4", o_sf_scale=300.0)
+
+
+def native_ragged(describe, **options):
+    tensors = (empty(40, 8, 128), empty(70, 2, 128), empty(70, 2, 128), ints(4), ints(4))
+    return describe(cubin_dispatch.prefill_ragged, *tensors, 20, **options)
+
+
+def test_input_scales_are_numbers_or_tensors_of_one_or_of_every_head(describe):
+    scales = {"q_scale": empty(8, dtype=torch.float32), "v_scale": empty(dtype=torch.float32)}
+    problem = native_ragged(describe, k_scale=2, chunk_size=64, alibi=True, **scales)
+    q, k, v = (scale.source for scale in problem.input_scales)
+    assert (q.shape, k.name, v.shape) == ((8,), "k_scale", (1,))
+    assert (problem.chunk_size, problem.alibi) == (64, True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"q_scale": empty(2, dtype=torch.float32)},
+        {"k_scale": empty(8, dtype=torch.float32)},
+        {"v_scale": empty(2)},
+        {"v_scale": "1"},
+        {"chunk_size": 0},
+        {"chunk_size": 48},
+        {"chunk_size": 64, "causal": False},
+        {"alibi": True, "causal": False},
+        {"alibi": "yes"},
+    ],
+)
+def test_a_bad_prefill_option_is_named(describe, options):
+    with pytest.raises((InvalidArgumentError, UnsupportedProblemError), match=next(iter(options))):
+        native_ragged(describe, **options)
