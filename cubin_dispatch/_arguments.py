@@ -149,7 +149,9 @@ class Describer:
                 f"{name} has strides {tensor.stride()}, but its last axis must have stride 1. "
                 "Nothing is copied for you: pass a tensor that is laid out so."
             )
-        return Operand(name, slot, dtypes[tensor.dtype], shape, strides)
+        return Operand(
+            name, slot, dtypes[tensor.dtype], shape, strides, 0, sum(tensor.stride()[:1])
+        )
 
     def scale(self, name: str, slot: int, value: Any, factor: float = 1.0) -> Scale:
         if isinstance(value, torch.Tensor):

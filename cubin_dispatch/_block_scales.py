@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from ._arguments import FLOAT32, integer, require_shape, with_axes
-from ._call import Call
+from ._arguments import FLOAT32, integer, require_shape
+from ._call import SLOT, Call
 from ._errors import InvalidArgumentError, UnsupportedProblemError
+from ._paged import describe_cache
 from ._problem import DType, Operand, OutScales, SageScales
 
 NVFP4_BLOCK = 16  # values that share a scale
@@ -20,17 +21,23 @@ def out_scales_shape(tokens: int, columns: int) -> tuple[int, int]:
     return tokens + -tokens % 128, blocks + -blocks % 4
 
 
-def _cache_scales(call: Call, name: str, pool: Operand) -> Operand:
-    if pool.dtype != DType.NVFP4:
+def _cache_scales(call: Call, key: Operand, value: Operand) -> tuple[Operand, Operand]:
+    if key.dtype != DType.NVFP4:
         raise UnsupportedProblemError(
-            f"kv_cache_sf goes with an NVFP4 (uint8) cache, but {pool.name} is {pool.dtype}. "
+            f"kv_cache_sf goes with an NVFP4 (uint8) cache, but {key.name} is {key.dtype}. "
             "Leave it out."
         )
-    scales = call.operand(name, _E4M3)
-    axes = (0, 2, 1, 3) if call.options.kv_layout == "NHD" else (0, 1, 2, 3)
-    shape = (*pool.shape[:-1], pool.width // NVFP4_BLOCK)
-    require_shape(scales, [shape[axis] for axis in axes], f"one for {NVFP4_BLOCK} cached values")
-    return with_axes(scales, *axes)
+    given = (call.given.key_scales, call.given.value_scales)
+    slots = (SLOT["key_scales"], SLOT["value_scales"])
+    both = describe_cache(call.describer, given, slots, call.options.kv_layout, "kv_cache_sf")
+    for scales, pool in zip(both, (key, value), strict=True):
+        blocks = pool.width // NVFP4_BLOCK
+        if (scales.dtype, scales.shape) != (DType.E4M3, (*pool.shape[:-1], blocks)):
+            raise InvalidArgumentError(
+                f"{scales.name} must be torch.float8_e4m3fn and have the shape of {pool.name}, "
+                f"but for a last axis of {blocks}: a scale for every {NVFP4_BLOCK} values."
+            )
+    return both
 
 
 def _out_scales(call: Call, query: Operand, value: Operand) -> OutScales:
@@ -50,8 +57,7 @@ def describe_nvfp4(call: Call, query: Operand, key: Operand, value: Operand) -> 
     """Problem's `kv_scales` and `out_scales`, where the call has them."""
     given, described = call.given, dict[str, Any]()
     if given.key_scales is not None or given.value_scales is not None:
-        pools = {"key_scales": key, "value_scales": value}
-        described["kv_scales"] = tuple(_cache_scales(call, *item) for item in pools.items())
+        described["kv_scales"] = _cache_scales(call, key, value)
     if given.out_scales is not None:
         described["out_scales"] = _out_scales(call, query, value)
     return described

@@ -32,6 +32,7 @@ class Dialect:
     spelling: Mapping[str, str] = field(default_factory=dict)  # its words for the native names
     reserved_workspace_bytes: int = 0
     qk_scale_factor: float = 1.0
+    is_flashinfer: bool = False
     widens_output: bool = False  # an 8-bit query gives bf16 unless told otherwise
 
     def word(self, native_name: str) -> str:
@@ -260,6 +261,14 @@ class Call:
         value = getattr(self.options, name)
         return None if value is None else non_negative(self.word(name), value) or None
 
+    def _v_starts_at_k(self, value: Operand) -> bool:
+        if value.slot == SLOT["key"]:
+            return value.offset_bytes == 0
+        k, v = self.given.key, self.given.value
+        # Meta tensors all start from address 0.
+        is_one_memory = not k.is_meta or k.untyped_storage() is v.untyped_storage()
+        return bool(is_one_memory and k.data_ptr() == v.data_ptr())
+
     def scalar(self, name: str) -> Scalar | None:
         return None if getattr(self.given, name) is None else Scalar(self.word(name), SLOT[name])
 
@@ -299,5 +308,10 @@ class Call:
             soft_cap=self._amount("soft_cap"),
             skip_softmax=self._amount("skip_softmax"),
             pdl=options.pdl is None or bool(options.pdl),
+            follows_flashinfer=options.dialect.is_flashinfer,
+            present_max_kv_len=None
+            if self.given.max_kv_len is None
+            else int(self.given.max_kv_len),
+            v_starts_at_k=self._v_starts_at_k(value),
             **described,
         )

@@ -16,9 +16,9 @@ from ._dry_run import Recorder, stand_in
 from ._errors import InvalidArgumentError
 from ._families import family_for
 from ._guards import layout_of, make_guard
-from ._launch import Address, Bound, Number, Selection
+from ._launch import DERIVED_SLOT, Address, Bound, Number, Selection, TensorMap
 from ._pack import REMEMBERED_VALUES, picker
-from ._plan import make_binder
+from ._plan import make_binder, make_binder_by_bound
 from ._problem import Operand, Problem
 from ._runtime import Probe, gpu_of, raw_stream, scratch_for
 
@@ -62,7 +62,8 @@ def _ignored_slots(problem: Problem, selection: Selection) -> set[int]:
 def _dereferenced(selection: Selection, operands: Operands) -> dict[int, str]:
     """The names, by slot, of the caller's tensors that a kernel may read or write."""
     fields = (value for spec in selection.launches for value in spec.fields.values())
-    names = {value.slot: value.name for value in fields if isinstance(value, Address)}
+    pointers = (value.address if isinstance(value, TensorMap) else value for value in fields)
+    names = {value.slot: value.name for value in pointers if isinstance(value, Address)}
     return {
         slot: names[slot]
         for slot, x in enumerate(operands)
@@ -80,7 +81,7 @@ class Prepared:
         self._gpu = gpu_of(self._device) if replacement is None else None
         target = probe.target(self._device) if probe else (self._gpu or replacement)
         family = family_for(target.device.arch)
-        selection = family.select(problem, target.device)
+        selection = family.select(problem, probe.device_of(target) if probe else target.device)
         if probe:
             probe.selections.append(selection)
         _check_workspace(problem, selection)
@@ -89,17 +90,26 @@ class Prepared:
         given = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and i not in ignored]
         self._out_slot = problem.out.slot
         self._returned_lse = problem.lse if problem.returns_lse else None
-        self._makes_scratch = problem.workspace.given_bytes is None
+        makes_workspace = problem.workspace.given_bytes is None
+        self._makes_scratch = makes_workspace or selection.derived_bytes > 0
         results = (problem.out, self._returned_lse)
         made = [result.slot for result in results if result and result.slot not in given]
         numbers = _number_slots(selection)
-        slots = [*given, *made, *numbers, _STREAM, problem.workspace.slot]
+        slots = [*given, *made, *numbers, _STREAM, problem.workspace.slot, DERIVED_SLOT]
         if probe:
             if probe.loads_kernels:
                 make_binder(selection, slots, family.bundle, target)
+                probe.load_alternatives(selection, family, target)
             target = Recorder(target.device)
-        self._bind = make_binder(selection, slots, family.bundle, target)
-        self._scratch_bytes = selection.workspace_bytes
+        make = partial(make_binder, slots=slots, bundle=family.bundle, target=target)
+        if selection.for_bound and problem.max_kv_len:
+            position = slots.index(problem.max_kv_len.slot)
+            self._bind = make_binder_by_bound(selection.for_bound, position, make)
+        else:
+            self._bind = make(selection)
+        own_workspace_bytes = selection.workspace_bytes if makes_workspace else 0
+        self._derived_offset = own_workspace_bytes + -own_workspace_bytes % 16
+        self._scratch_bytes = self._derived_offset + selection.derived_bytes
         self._never_null = {
             slots.index(slot): name for slot, name in _dereferenced(selection, operands).items()
         }
@@ -151,7 +161,8 @@ class Prepared:
             scratch = scratch_for(gpu, self._device, stream, self._scratch_bytes)
         elif self._makes_scratch:
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-        fresh = self._bind((*values, scratch is None or scratch.data_ptr()), stream), scratch
+        start = 0 if scratch is None else scratch.data_ptr()
+        fresh = self._bind((*values, start, start + self._derived_offset), stream), scratch
         if shares:
             if len(self._bound) >= REMEMBERED_VALUES:
                 self._bound.clear()

@@ -5,14 +5,14 @@ import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from cuda.bindings import driver as cuda
 
 from ._abi.cubin import check_parameter_bytes
 from ._artifacts import Bundle
 from ._errors import DriverError
-from ._launch import Bound, Dim3, Kernel, Launcher, LaunchSpec, TensorMap
+from ._launch import Bound, Kernel, Launcher, LaunchSpec, TensorMap
 from ._problem import Device
 
 # Cubins built by CUDA 13.0 use an ELF format that earlier drivers cannot read.
@@ -52,16 +52,23 @@ def gpu_count() -> int:
     return int(_call("cuDeviceGetCount"))
 
 
-def _launch_attributes(cluster: Dim3, pdl: bool) -> list[Any]:
+def _launch_attributes(spec: LaunchSpec) -> list[Any]:
     ids, attributes = cuda.CUlaunchAttributeID, []
-    if cluster != (1, 1, 1):
+    cluster, policy = spec.cluster, spec.cluster_policy
+    if policy or cluster != (1, 1, 1):
         attributes.append(shape := cuda.CUlaunchAttribute())
         shape.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster
-    if pdl:
+    if policy:
+        attributes.append(placement := cuda.CUlaunchAttribute())
+        placement.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE
+        placement.value.clusterSchedulingPolicyPreference = getattr(
+            cuda.CUclusterSchedulingPolicy, "CU_CLUSTER_SCHEDULING_POLICY_" + policy
+        )
+    if policy or spec.pdl:
         attributes.append(overlap := cuda.CUlaunchAttribute())
         overlap.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
+        overlap.value.programmaticStreamSerializationAllowed = int(spec.pdl)
     return attributes
 
 
@@ -79,7 +86,7 @@ class _ConfigsByStream(dict[int, Any]):
         config.blockDimX, config.blockDimY, config.blockDimZ = spec.block
         config.sharedMemBytes = spec.kernel.shared_bytes
         config.hStream = cuda.CUstream(stream)
-        attributes = _launch_attributes(spec.cluster, spec.pdl)
+        attributes = _launch_attributes(spec)
         config.attrs, config.numAttrs = attributes, len(attributes)
         self[stream] = config
         return config
@@ -95,7 +102,7 @@ class Gpu:
             self._attribute,
             ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"),
         )
-        self.device = Device(arch=10 * major + minor, sm_count=sm_count)
+        self.device = Device(10 * major + minor, sm_count, self._count_clusters)
         self._functions: dict[tuple[str, str, str, int, int], Any] = {}
         self._loading = threading.Lock()
 
@@ -165,6 +172,7 @@ class Gpu:
 
     def load(self, bundle: Bundle, kernel: Kernel, params_bytes: int) -> Any:
         """Loads once. The driver gets the very bytes that `bundle.read` hashed, and no others."""
+        bundle = kernel.bundle or bundle
         identity = (bundle.sha256, kernel.file, kernel.name, params_bytes, kernel.shared_bytes)
         with self._loading:
             if identity not in self._functions:
@@ -178,11 +186,21 @@ class Gpu:
                 self._functions[identity] = function
             return self._functions[identity]
 
-    def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Launcher:
+    def _function_for(self, bundle: Bundle, spec: LaunchSpec) -> Any:
         function = self.load(bundle, spec.kernel, ctypes.sizeof(spec.params_type))
         if spec.cluster[0] * spec.cluster[1] * spec.cluster[2] > _PORTABLE_CLUSTER_LIMIT:
             with self._made_current():
                 self._set_attribute(function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        return function
+
+    def _count_clusters(self, spec: LaunchSpec) -> int:
+        """For a kernel that names its bundle."""
+        function = self._function_for(cast(Bundle, spec.kernel.bundle), spec)
+        with self._made_current():
+            return int(_call("cuOccupancyMaxActiveClusters", function, _ConfigsByStream(spec)[0]))
+
+    def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Launcher:
+        function = self._function_for(bundle, spec)
         configs, context = _ConfigsByStream(spec), int(self._context)
         current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
 

@@ -11,7 +11,7 @@ from typing import Any
 from ._abi.layout import TensorMapBytes
 from ._artifacts import Bundle
 from ._errors import InvalidArgumentError
-from ._launch import Dim3, Launcher, LaunchSpec, TensorMap
+from ._launch import Dim3, Kernel, Launcher, LaunchSpec, TensorMap
 from ._problem import Device
 
 
@@ -28,6 +28,8 @@ class Launch:
     params: Any  # a ctypes KernelParams
     tensor_maps: dict[str, dict[str, Any]]  # field name to cuTensorMapEncodeTiled's arguments
     pdl: bool
+    cluster_policy: str | None = None  # "SPREAD" or "DEFAULT", where the launch states one
+    preparation: "Launch | None" = None  # a small launch just before, which readies memory for it
 
 
 def _describe_map(spec: TensorMap, address: int) -> dict[str, Any]:
@@ -52,10 +54,14 @@ class Recorder:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.launches: list[Launch] = []
+        self._preparation: Launch | None = None
 
     def encode_tensor_map(self, spec: TensorMap, address: int) -> bytes:
         """Only the driver can encode a map. This stand-in holds the address, then zeros."""
         return address.to_bytes(ctypes.sizeof(TensorMapBytes), "little")
+
+    def load(self, bundle: Bundle, kernel: Kernel, params_bytes: int) -> None:
+        pass
 
     def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Launcher:
         def record(packed: bytes) -> None:
@@ -66,7 +72,11 @@ class Recorder:
                 if isinstance(value, TensorMap)
             }
             shape = (spec.grid, spec.block, spec.cluster, kernel.shared_bytes)
-            self.launches.append(Launch(kernel.name, kernel.key, *shape, params, maps, spec.pdl))
+            attributes = (spec.pdl, spec.cluster_policy, self._preparation)
+            launch = Launch(kernel.name, kernel.key, *shape, params, maps, *attributes)
+            self._preparation = launch if spec.prepares else None
+            if not spec.prepares:
+                self.launches.append(launch)
 
         return lambda packed, stream: lambda: record(packed)
 
@@ -84,7 +94,7 @@ def standing_in(target: Any) -> Iterator[None]:
         stand_in.reset(token)
 
 
-def _parse_device(arch: str, sm_count: int) -> Device:
+def _parse_device(arch: str, sm_count: int, clusters: int | None) -> Device:
     match = re.fullmatch(r"sm_([0-9]{2,3})[af]?", arch) if isinstance(arch, str) else None
     if match is None:
         raise InvalidArgumentError(f"arch={arch!r} names no architecture. Write it like 'sm_90'.")
@@ -92,15 +102,20 @@ def _parse_device(arch: str, sm_count: int) -> Device:
         raise InvalidArgumentError(
             f"sm_count={sm_count!r} must be an integer from 1 to 4096; an H100 SXM has 132."
         )
-    return Device(int(match[1]), sm_count)
+    if clusters is not None and (type(clusters) is not int or clusters < 0):
+        raise InvalidArgumentError(f"max_active_clusters={clusters!r} must be None or a count.")
+    return Device(int(match[1]), sm_count, None if clusters is None else lambda spec: clusters)
 
 
 @contextmanager
-def dry_run(arch: str = "sm_90", sm_count: int = 132) -> Iterator[list[Launch]]:
+def dry_run(
+    arch: str = "sm_90", sm_count: int = 132, max_active_clusters: int | None = None
+) -> Iterator[list[Launch]]:
     """Makes this thread's attention calls append to the yielded list instead of launching.
 
     They take CPU or meta tensors, and select and pack as they would for such a GPU.
+    `max_active_clusters` stands in for the driver's answer on how many clusters fit at once.
     """
-    recorder = Recorder(_parse_device(arch, sm_count))
+    recorder = Recorder(_parse_device(arch, sm_count, max_active_clusters))
     with standing_in(recorder):
         yield recorder.launches

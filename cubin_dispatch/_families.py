@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from . import __version__
-from ._abi import hopper
+from ._abi import hopper, trtllm_gen
 from ._artifacts import Bundle, open_bundle
 from ._errors import IntegrityError, UnsupportedProblemError
 from ._launch import Kernel, Selection
@@ -74,4 +74,8 @@ def _no_kernels_for(arch: int, offered: Iterable[str]) -> UnsupportedProblemErro
 def family_for(arch: int) -> Family:
     if arch == 90:
         return _Hopper(open_bundle("hopper-fmha"))
-    raise _no_kernels_for(arch, ["sm_90"])
+    if arch in trtllm_gen.ARCHS:
+        from ._blackwell import Blackwell  # Hopper's first call need not wait for it
+
+        return Blackwell(arch)
+    raise _no_kernels_for(arch, [f"sm_{offered}" for offered in (90, *trtllm_gen.ARCHS)])

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ._problem import Operand
+
+if TYPE_CHECKING:
+    from ._artifacts import Bundle
 
 Dim3 = tuple[int, int, int]
 Bound = Callable[[], None]  # a launch with nothing left to decide; it can be made many times
 Launcher = Callable[[bytes, int], Bound]  # takes params and a stream handle
+
+DERIVED_SLOT = -2  # the address of a selection's `derived_bytes`
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Kernel:
     key: int
     threads: int
     shared_bytes: int
+    bundle: Bundle | None = field(default=None, compare=False, repr=False)  # None: the family's
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ class TensorMap:
     l2_promotion: str = "L2_128B"
 
 
-FieldValue = int | float | Address | Number | TensorMap
+FieldValue = int | float | bytes | Address | Number | TensorMap
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,8 @@ class LaunchSpec:
     fields: Mapping[str, FieldValue]  # those left out are zero
     pdl: bool
     cluster: Dim3 = (1, 1, 1)
+    cluster_policy: str | None = None  # if given, it is stated, and so is even a cluster of one
+    prepares: bool = False  # it only readies memory for the next launch
 
     @property
     def block(self) -> Dim3:
@@ -83,3 +92,13 @@ class LaunchSpec:
 class Selection:
     launches: tuple[LaunchSpec, ...]
     workspace_bytes: int = 0
+    derived_bytes: int = 0  # memory of our own, for inputs that a launch makes for the next
+    # Where the bound on the KV lengths matters: the selection for another. Equal ones are one
+    # object, and all agree in the memory and the slots that they use.
+    for_bound: Callable[[int], Selection] | None = None
+    # What other batch sizes and lengths could put in the place of the main kernel.
+    alternatives: Callable[[], list[Kernel]] = list
+
+    @property
+    def attention_launches(self) -> list[LaunchSpec]:
+        return [spec for spec in self.launches if not spec.prepares]

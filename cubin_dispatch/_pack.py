@@ -97,6 +97,8 @@ def make_packer(
         end = start + ctypes.sizeof(ctypes_of[name])
         if isinstance(value, Address | Number | TensorMap):
             changing.append((start, end, *_changing_field(value, ctypes_of[name], encode_map)))
+        elif isinstance(value, bytes):
+            memoryview(constants)[start:end] = value
         else:
             constants[start:end] = _encode_number(_field_format(ctypes_of[name]), name, value)
     changing.sort(key=itemgetter(0))

@@ -19,21 +19,21 @@ def split_cache(kv_cache: Any) -> tuple[Any, ...]:
 
 
 def _describe_pools(
-    describer: Describer, kv_cache: tuple[Any, Any], slots: tuple[int, int], axes: str
+    describer: Describer, name: str, given: tuple[Any, Any], slots: tuple[int, int], axes: str
 ) -> tuple[Operand, Operand]:
-    if isinstance(kv_cache[0], _SEQUENCES) and kv_cache[1] is ...:
-        raise InvalidArgumentError(f"kv_cache has {len(kv_cache[0])} items, but must be (k, v).")
-    if kv_cache[1] is not ...:
+    if isinstance(given[0], _SEQUENCES) and given[1] is ...:
+        raise InvalidArgumentError(f"{name} has {len(given[0])} items, but must be (k, v).")
+    if given[1] is not ...:
         key, value = (
-            describer.operand(f"kv_cache[{i}]", slots[i], kv_cache[i], FLOAT_DTYPES) for i in (0, 1)
+            describer.operand(f"{name}[{i}]", slots[i], given[i], FLOAT_DTYPES) for i in (0, 1)
         )
         for pool in (key, value):
             require_rank(pool, f"pages, {axes}")
         return key, value
-    both = describer.operand("kv_cache", slots[0], kv_cache[0], FLOAT_DTYPES)
+    both = describer.operand(name, slots[0], given[0], FLOAT_DTYPES)
     if len(both.shape) != 5 or both.shape[1] not in (1, 2):
         raise InvalidArgumentError(
-            f"kv_cache has shape {list(both.shape)}, but must be [pages, 1 or 2, {axes}], "
+            f"{name} has shape {list(both.shape)}, but must be [pages, 1 or 2, {axes}], "
             "or a (k, v) pair of 4-D tensors."
         )
     key = with_axes(both, 0, 2, 3, 4)
@@ -41,11 +41,15 @@ def _describe_pools(
 
 
 def describe_cache(
-    describer: Describer, kv_cache: tuple[Any, Any], slots: tuple[int, int], kv_layout: Any
+    describer: Describer,
+    kv_cache: tuple[Any, Any],
+    slots: tuple[int, int],
+    kv_layout: Any,
+    name: str = "kv_cache",
 ) -> tuple[Operand, Operand]:
     """split_cache's result as K and V, each [pages, KV heads, tokens per page, head_dim]."""
     one_of("kv_layout", kv_layout, _AXES)
-    key, value = _describe_pools(describer, kv_cache, slots, _AXES[kv_layout])
+    key, value = _describe_pools(describer, name, kv_cache, slots, _AXES[kv_layout])
     if key.shape[:-1] != value.shape[:-1]:
         raise InvalidArgumentError(
             f"{key.name} has shape {list(key.shape)} and {value.name} has {list(value.shape)}; "

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 
 class DType(enum.IntEnum):
@@ -55,6 +57,7 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; 0 for an axis of size 1, whatever torch says
     offset_bytes: int = 0
+    outer_stride: int = 0  # of the tensor's first axis, even if that has size 1
 
     @property
     def stride_bytes(self) -> tuple[int, ...]:
@@ -152,6 +155,10 @@ class Problem:
     counters: Workspace | None = None  # zeroed, and to be left so
     paged_kv_offsets: Operand | None = None  # callers count pages or tokens: never rely on it
     unused_out_scale: float | None = None
+    follows_flashinfer: bool = False  # the call came under one of its names
+    # As the first call of this kind had them. Later ones may differ, and must still be right.
+    present_max_kv_len: int | None = None
+    v_starts_at_k: bool = False
 
     @property
     def num_kv_heads(self) -> int:
@@ -170,3 +177,5 @@ class Problem:
 class Device:
     arch: int  # 90 for sm_90
     sm_count: int
+    # How many of a launch's clusters can run at once. None: there is no driver to ask.
+    count_clusters: Callable[[Any], int] | None = field(default=None, compare=False, repr=False)

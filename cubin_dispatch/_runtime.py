@@ -1,8 +1,9 @@
 """What a launch needs from torch: the tensors' GPU, its current stream, and scratch memory."""
 
+import ctypes
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,9 +12,11 @@ from ._dry_run import Recorder
 from ._errors import InvalidArgumentError
 from ._launch import Selection
 from ._plan import Target
+from ._problem import Device
 
 if TYPE_CHECKING:
     from ._driver import Gpu
+    from ._families import Family
 
 _REMEMBERED_STREAMS = 64
 _SCRATCH_GRANULE = 1 << 20
@@ -52,6 +55,20 @@ class Probe:
         if self.dry_run is not None:
             return self.dry_run
         return gpu_of(torch.device("cuda") if device.type == "meta" else device)
+
+    def device_of(self, target: Target) -> Device:
+        """Asking the driver about clusters takes a loaded kernel, so `support` estimates."""
+        if self.loads_kernels or self.dry_run is not None:
+            return target.device
+        return replace(target.device, count_clusters=None)
+
+    def load_alternatives(self, selection: Selection, family: "Family", target: Target) -> None:
+        """So that neither another batch size nor a longer request has to fetch a kernel."""
+        if alternatives := selection.alternatives():
+            size = ctypes.sizeof(selection.attention_launches[0].params_type)
+            for kernel, params_bytes in (*((k, size) for k in alternatives), *family.preloadable()):
+                target.load(family.bundle, kernel, params_bytes)
+                (kernel.bundle or family.bundle).note_use(kernel.file)
 
 
 class _Scratch(threading.local):

@@ -53,7 +53,11 @@ def support(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Suppo
     return Support(
         reason,
         max((selection.workspace_bytes for selection in probe.selections), default=0),
-        tuple(spec.kernel.name for selection in probe.selections for spec in selection.launches),
+        tuple(
+            spec.kernel.name
+            for selection in probe.selections
+            for spec in selection.attention_launches
+        ),
     )
 
 

@@ -3,18 +3,13 @@
 import ctypes
 import enum
 from ctypes import c_float, c_int32, c_int64, c_uint32
-from typing import Any
 
 from .._key import KeyFormat
 from .layout import TensorMapBytes, layout_id
+from .layout import declared_as as _declared_as
 
 # Raise this when a field, the key or the grid changes meaning while the layout stays the same.
 _REVISION = 1
-
-
-def _declared_as(c_type: str, base: Any = ctypes.c_uint64) -> Any:
-    """Gives a field its CUDA type. Pointers are integers here, so that null reads as 0."""
-    return type(base.__name__, (ctypes._SimpleCData,), {"_type_": base._type_, "c_type": c_type})
 
 
 class KernelParams(ctypes.Structure):

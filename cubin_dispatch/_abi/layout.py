@@ -2,12 +2,18 @@
 
 import ctypes
 import hashlib
+from typing import Any
 
 
 class TensorMapBytes(ctypes.Structure):
     """A CUtensorMap. ctypes does not know that it must sit at a multiple of 64 bytes."""
 
     _fields_ = (("opaque", ctypes.c_uint64 * 16),)
+
+
+def declared_as(c_type: str, base: Any = ctypes.c_uint64) -> Any:
+    """Gives a field its CUDA type. Pointers are integers here, so that null reads as 0."""
+    return type(base.__name__, (ctypes._SimpleCData,), {"_type_": base._type_, "c_type": c_type})
 
 
 def layout_id(params_type: type[ctypes.Structure], revision: int) -> str:

@@ -1,6 +1,6 @@
 """What FlashInfer's functions have in common: their words, and their rarer arguments."""
 
-from collections.abc import Sequence
+import numbers
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from .._block_scales import NVFP4_BLOCK, out_scales_shape
 from .._call import Dialect, Operands, Options
 from .._dispatch import Describe, attend
 from .._errors import InvalidArgumentError, UnsupportedProblemError
+from .._paged import split_cache
 from .utils import FP4Tensor
 
 TRTLLM = Dialect(
@@ -25,14 +26,13 @@ TRTLLM = Dialect(
         "q_offsets": "cum_seq_lens_q",
         "kv_offsets": "cum_seq_lens_kv",
         "skip_softmax": "skip_softmax_threshold_scale_factor",
-        "key_scales": "kv_cache_sf[0]",
-        "value_scales": "kv_cache_sf[1]",
         "out_scales": "out.scale",
         "out_scales_factor": "o_sf_scale",
         "pdl": "enable_pdl",
     },
     # FlashInfer's own kernels keep counters there, and engines share one workspace with them.
     reserved_workspace_bytes=8 << 20,
+    is_flashinfer=True,
 )
 
 
@@ -66,11 +66,8 @@ def attend_with_nvfp4(
     o_sf_vec_size: Any,
 ) -> Any:
     if kv_cache_sf is not None:
-        if not isinstance(kv_cache_sf, Sequence) or [x is None for x in kv_cache_sf] != [0, 0]:
-            raise UnsupportedProblemError(
-                "kv_cache_sf must be a pair of tensors: the scales of an NVFP4 cache's K and V."
-            )
-        operands = operands._replace(key_scales=kv_cache_sf[0], value_scales=kv_cache_sf[1])
+        key_scales, value_scales = split_cache(kv_cache_sf)
+        operands = operands._replace(key_scales=key_scales, value_scales=value_scales)
     if o_sf_vec_size is not None and (o_sf_scale is None or o_sf_vec_size != NVFP4_BLOCK):
         raise UnsupportedProblemError(
             f"o_sf_vec_size goes with o_sf_scale and NVFP4 output, and is {NVFP4_BLOCK} there. "
@@ -79,6 +76,8 @@ def attend_with_nvfp4(
     if o_sf_scale is None:
         return attend(describe, options, operands)
     out = _nvfp4_output(operands.query, operands.out, options.out_dtype)
+    if isinstance(o_sf_scale, numbers.Real) and o_sf_scale == 0:
+        o_sf_scale = -1.0  # as FlashInfer passes it on
     result = attend(
         describe,
         options._replace(out_dtype=torch.uint8, out_scales_start=out.scale_start_index),

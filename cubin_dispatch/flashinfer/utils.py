@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .._abi.trtllm_gen import count_counters
 from .._arguments import integer, require_tensor
 from .._dry_run import stand_in
 from .._errors import InvalidArgumentError
@@ -47,6 +48,5 @@ def get_trtllm_gen_multi_ctas_kv_counter_bytes(
     batch_size: int, num_qo_heads: int, sm_count: int
 ) -> int:
     """The size of a `multi_ctas_kv_counter_buffer`."""
-    rows = integer("batch_size", batch_size, 0) * integer("num_qo_heads", num_qo_heads, 0)
-    counters = max(rows, integer("sm_count", sm_count, 0))
-    return 4 * (counters + -counters % 8)
+    sizes = {"batch_size": batch_size, "num_qo_heads": num_qo_heads, "sm_count": sm_count}
+    return 4 * count_counters(*(integer(name, size, 0) for name, size in sizes.items()))

@@ -86,18 +86,21 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "shared.cuh").write_text("constexpr int kExtra = 1;\n")
     (tmp_path / "a.cu").write_text(f'#include "shared.cuh"\n{ENTRY}a(int* x) {{ *x = kExtra; }}')
     (tmp_path / "b.cu").write_text(f"{ENTRY}b(int* x) {{ *x = VALUE; }}")
-    (tmp_path / "manifest.json").write_text('{"name": "kept", "sha256": "none"}')
-    places = {"KERNELS": "", "BUNDLE": "bundle", "CACHE": "cache", "MANIFEST": "manifest.json"}
+    (tmp_path / "kept.json").write_text('{"name": "kept", "sha256": "none"}')
+    places = {"KERNELS": "", "EMBEDDED": "", "CACHE": "cache", "MANIFESTS": ""}
     for name, place in places.items():
         monkeypatch.setattr(build, name, tmp_path / place)
-    monkeypatch.setattr(build, "VARIANTS", [variant("a"), variant("b")])
+    recipes = [build.Recipe("kept", "layout", [variant("a"), variant("b")])]
+    monkeypatch.setattr(build, "RECIPES", recipes)
+    monkeypatch.setattr("tools.bundle.__main__.RECIPES", recipes)
     return tmp_path
 
 
 def rebuild():
     """The digest, and the variants that had to be compiled."""
     reports = []
-    return build.build_bundle(reports.append), sorted(line.split(":")[0] for line in reports)
+    digest = build.build_bundle(build.RECIPES[0], reports.append)
+    return digest, sorted(line.split(":")[0] for line in reports)
 
 
 def test_the_cache_goes_by_content(project):
@@ -108,20 +111,22 @@ def test_the_cache_goes_by_content(project):
     (project / "shared.cuh").write_text("constexpr int kExtra = 2;\n")
     second, compiled = rebuild()
     assert second != first and compiled == ["a"]
-    build.VARIANTS[1] = variant("b", value=2)
+    build.RECIPES[0].variants[1] = variant("b", value=2)
     assert rebuild()[1] == ["b"]
     (project / "shared.cuh").write_text("constexpr int kExtra = 1;\n")
-    build.VARIANTS[1] = variant("b")
+    build.RECIPES[0].variants[1] = variant("b")
     assert rebuild() == (first, [])
 
 
 def test_the_digest_vouches_for_exactly_the_files_of_the_bundle(project):
     rebuild()
-    del build.VARIANTS[1]
+    del build.RECIPES[0].variants[1]
     digest, _ = rebuild()
-    found = {x.name: hashlib.sha256(x.read_bytes()).hexdigest() for x in build.BUNDLE.iterdir()}
+    found = {
+        x.name: hashlib.sha256(x.read_bytes()).hexdigest() for x in (project / "kept").iterdir()
+    }
     assert found.pop("checksums.txt") == digest and found.keys() == {"a.cubin", "index.json"}
-    lines = (build.BUNDLE / "checksums.txt").read_text().splitlines()
+    lines = ((project / "kept") / "checksums.txt").read_text().splitlines()
     assert {name: value for value, name in map(str.split, lines)} == found
 
 
@@ -134,4 +139,7 @@ def test_a_stale_pin_fails_until_it_is_renewed(project, monkeypatch):
         run()
     run("--pin")
     run()
-    assert json.loads(build.MANIFEST.read_text()) == {"name": "kept", "sha256": rebuild()[0]}
+    assert json.loads((project / "kept.json").read_text()) == {
+        "name": "kept",
+        "sha256": rebuild()[0],
+    }

@@ -13,9 +13,10 @@ import zipfile
 import pytest
 
 from cubin_dispatch._artifacts import catalog
-from tools.bundle.build import BUNDLE, CACHE, ROOT
+from tools.bundle.build import CACHE, RECIPES, ROOT
 from tools.bundle.variants import VARIANTS
 
+BUNDLE = RECIPES[0].directory
 PIN = catalog.find_manifest("hopper-fmha").sha256
 PIP_INSTALL = ("pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile")
 

@@ -1,22 +1,23 @@
-"""Builds the hopper-fmha bundle, and fails unless its digest is the pinned one."""
+"""Builds the bundles that the wheel embeds, and fails unless their digests are the pinned ones."""
 
 import argparse
 import sys
 
-from .build import BUNDLE, build_bundle, check_pin, write_pin
+from .build import RECIPES, build_bundle, check_pin, write_pin
 from .nvrtc import BuildError
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bundle", description=__doc__)
-    parser.add_argument("--pin", action="store_true", help="pin the digest instead of checking it")
+    parser.add_argument("--pin", action="store_true", help="pin the digests, not check them")
     pin = parser.parse_args().pin
-    try:
-        digest = build_bundle(lambda line: print(line, file=sys.stderr))
-        (write_pin if pin else check_pin)(digest)
-    except BuildError as error:
-        sys.exit(str(error))
-    print(f"{digest}\n{BUNDLE}")
+    for recipe in RECIPES:
+        try:
+            digest = build_bundle(recipe, lambda line: print(line, file=sys.stderr))
+            (write_pin if pin else check_pin)(recipe, digest)
+        except BuildError as error:
+            sys.exit(str(error))
+        print(f"{digest}\n{recipe.directory}")
 
 
 if __name__ == "__main__":

@@ -4,31 +4,54 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from cubin_dispatch._abi import hopper
+from cubin_dispatch._abi import companions, hopper
 
 from . import nvrtc
 from .nvrtc import BuildError
 from .params_header import params_header
 from .variants import VARIANTS, Variant
+from .variants.companions import COMPANION_VARIANTS
 from .wgmma_header import wgmma_header
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "cubin_dispatch" / "kernels"
-BUNDLE = ROOT / "cubin_dispatch" / "_embedded" / "hopper-fmha"
-MANIFEST = ROOT / "manifests" / "hopper-fmha.json"
+EMBEDDED = ROOT / "cubin_dispatch" / "_embedded"
+MANIFESTS = ROOT / "manifests"
 CACHE = ROOT / "build" / "cubins"
 
 # No -lineinfo: it would make the digest depend on the build directory.
 OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17")
 
 _GENERATED = {
+    **{f"{name}_params.cuh": params_header(cls) for name, (cls, _) in companions.KERNELS.items()},
     "params.cuh": params_header(hopper.KernelParams),
     "wgmma_shapes.cuh": wgmma_header(),
 }
+
+
+class Recipe(NamedTuple):
+    name: str
+    params_layout: str
+    variants: Sequence[Variant]
+
+    @property
+    def directory(self) -> Path:
+        return EMBEDDED / self.name
+
+    @property
+    def manifest(self) -> Path:
+        return MANIFESTS / f"{self.name}.json"
+
+
+RECIPES = [
+    Recipe("hopper-fmha", hopper.LAYOUT_ID, VARIANTS),
+    Recipe(companions.BUNDLE, companions.LAYOUT_ID, COMPANION_VARIANTS),
+]
 
 
 def _sha256(content: bytes) -> str:
@@ -55,6 +78,8 @@ def _write_atomically(path: Path, content: bytes) -> None:
 def _compile(variant: Variant, report: Callable[[str], None]) -> bytes:
     sources = sources_of(variant.source)
     options = [*OPTIONS, *(f"-D{name}={value}" for name, value in variant.macros.items())]
+    if arch := getattr(variant, "arch", None):
+        options[0] = f"--gpu-architecture={arch}"
     inputs = json.dumps([nvrtc.VERSION, options, sources], sort_keys=True)
     cached = CACHE / f"{_sha256(inputs.encode())}.cubin"
     if cached.is_file():
@@ -68,12 +93,12 @@ def _compile(variant: Variant, report: Callable[[str], None]) -> bytes:
     return cubin
 
 
-def _index() -> bytes:
+def _index(recipe: Recipe) -> bytes:
     index = {
         "format": 1,
         "compiler": f"NVRTC {nvrtc.VERSION}",
-        "params_layout": hopper.LAYOUT_ID,
-        "kernels": [row for variant in VARIANTS for row in variant.index_rows()],
+        "params_layout": recipe.params_layout,
+        "kernels": [row for variant in recipe.variants for row in variant.index_rows()],
     }
     return json.dumps(index, separators=(",", ":")).encode() + b"\n"
 
@@ -82,29 +107,29 @@ def _checksums(files: Mapping[str, bytes]) -> bytes:
     return "".join(f"{_sha256(files[name])}  {name}\n" for name in sorted(files)).encode()
 
 
-def build_bundle(report: Callable[[str], None]) -> str:
+def build_bundle(recipe: Recipe, report: Callable[[str], None]) -> str:
     """Returns the bundle's digest. NVRTC releases the GIL, so threads compile in parallel."""
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        cubins = pool.map(lambda variant: _compile(variant, report), VARIANTS)
-        files = {f"{v.name}.cubin": cubin for v, cubin in zip(VARIANTS, cubins, strict=True)}
-    files["index.json"] = _index()
+        cubins = pool.map(lambda variant: _compile(variant, report), recipe.variants)
+        files = dict(zip((f"{v.name}.cubin" for v in recipe.variants), cubins, strict=True))
+    files["index.json"] = _index(recipe)
     files["checksums.txt"] = _checksums(files)
     for name, content in files.items():
-        _write_atomically(BUNDLE / name, content)
-    for path in BUNDLE.iterdir():
+        _write_atomically(recipe.directory / name, content)
+    for path in recipe.directory.iterdir():
         if path.name not in files:
             path.unlink()
     return _sha256(files["checksums.txt"])
 
 
-def check_pin(digest: str) -> None:
-    if (pinned := json.loads(MANIFEST.read_bytes())["sha256"]) != digest:
+def check_pin(recipe: Recipe, digest: str) -> None:
+    if (pinned := json.loads(recipe.manifest.read_bytes())["sha256"]) != digest:
         raise BuildError(
-            f"The kernels build to {digest}, but {MANIFEST.name} pins {pinned}. "
+            f"The kernels build to {digest}, but {recipe.manifest.name} pins {pinned}. "
             "If you changed them, run: python -m tools.bundle --pin"
         )
 
 
-def write_pin(digest: str) -> None:
-    manifest = {**json.loads(MANIFEST.read_bytes()), "sha256": digest}
-    MANIFEST.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+def write_pin(recipe: Recipe, digest: str) -> None:
+    manifest = {**json.loads(recipe.manifest.read_bytes()), "sha256": digest}
+    recipe.manifest.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")

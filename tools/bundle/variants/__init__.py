@@ -7,7 +7,7 @@ from .decode import DECODE_VARIANTS
 
 
 class Variant(Protocol):
-    """One compilation of `source`, a file in cubin_dispatch/kernels."""
+    """One compilation of `source`, a file in cubin_dispatch/kernels; for sm_90a, or its `arch`."""
 
     @property
     def source(self) -> str: ...
