@@ -3,6 +3,7 @@
 import ctypes
 import enum
 from ctypes import c_float, c_int32, c_int64, c_uint32
+from typing import Any
 
 from .._key import KeyFormat
 from .layout import TensorMapBytes, layout_id
@@ -12,10 +13,16 @@ from .layout import declared_as as _declared_as
 _REVISION = 1
 
 
+def _padded(*fields: tuple[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """A tensor map's alignment, unknown to ctypes, makes the size a multiple of 64 in CUDA."""
+    spare_words = -sum(ctypes.sizeof(ctype) for _, ctype in fields) % 64 // 4
+    return (*fields, *((f"padding_{i}", c_int32) for i in range(spare_words)))
+
+
 class KernelParams(ctypes.Structure):
     """Strides count elements unless their names say bytes. A null pointer turns a feature off."""
 
-    _fields_ = (
+    _fields_ = _padded(
         ("k_map", TensorMapBytes),
         ("v_map", TensorMapBytes),
         ("query", _declared_as("const void*")),
@@ -68,8 +75,6 @@ class KernelParams(ctypes.Structure):
         ("record_bytes", c_uint32),  # of scratch, for each CTA
         ("merge_cost", c_float),  # of merging one helper's record, in KV tiles
         ("prefetch_tiles", c_int32),
-        ("evict_first", c_int32),
-        ("early_trigger", c_int32),
     )
 
 

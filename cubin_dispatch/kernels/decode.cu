@@ -32,7 +32,7 @@ __device__ inline void run_math(const KernelParams& p, Shared& smem, int warp) {
       corrupt |= smem.bad_page[ring.slot];
 #pragma unroll 1
       for (int i = 0; i < num_slices; ++i) {
-        attend_slice(p, request, query, smem.stages[ring.slot], seat.first_slice + i,
+        attend_slice(p, seat, request, query, smem.stages[ring.slot], seat.first_slice + i,
                      first_key + i * kSliceTokens, acc);
       }
       ring.release_and_advance();
@@ -42,8 +42,7 @@ __device__ inline void run_math(const KernelParams& p, Shared& smem, int warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
-    KERNEL_NAME(const __grid_constant__ KernelParams p) {
+extern "C" __global__ void __maxnreg__(kRegisters) KERNEL_NAME(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   Shared& smem = reinterpret_cast<Shared&>(dynamic_shared);
   if (threadIdx.x == 0) {
@@ -51,12 +50,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     smem.stage_barriers.init(stage_arrivals(p), kMathWarps);
     smem.work_barriers.init(1, kMathWarps);
     fence_barrier_init();
+    if (uses_tma(p)) {
+      prefetch_tensor_map(p.k_map);
+      prefetch_tensor_map(p.v_map);
+    }
   }
   __syncthreads();
   // The shuffle shows the compiler that a warp never diverges here.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  if (warp == kMathWarps) {
-    run_loader(p, smem);
+  if (warp >= kMathWarps) {
+    run_loader(p, smem, warp == kMathWarps);
   } else {
     run_math(p, smem, warp);
   }

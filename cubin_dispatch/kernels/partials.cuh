@@ -28,11 +28,19 @@ class Records {
   // One thread calls this, after a barrier with every thread that wrote.
   __device__ void publish() const { store_release(mark_of(split_rank()), kRecordReady); }
 
-  // One thread calls this for each helper, before a barrier with every thread that merges.
-  __device__ void claim(int helper) const {
-    uint64_t* mark = mark_of(split_rank() + 1 + helper);
-    while (load_acquire(mark) != kRecordReady) {}
-    *mark = 0;
+  // Each warp that merges calls this first.
+  __device__ void await(int num_helpers) const {
+    for (int helper = threadIdx.x % 32; helper < num_helpers; helper += 32) {
+      while (load_acquire(mark_of(split_rank() + 1 + helper)) != kRecordReady) {}
+    }
+    __syncwarp();
+  }
+
+  // One whole warp calls this, after a barrier with all that awaited, itself among them.
+  __device__ void wipe(int num_helpers) const {
+    for (int helper = threadIdx.x % 32; helper < num_helpers; helper += 32) {
+      *mark_of(split_rank() + 1 + helper) = 0;
+    }
   }
 
   // In rank order, so that results repeat bit for bit, and kBatch at a time, so that loads overlap.

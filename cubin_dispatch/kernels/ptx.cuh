@@ -30,6 +30,10 @@ __device__ inline void barrier_init(Barrier& barrier, int arrivals) {
                : "memory");
 }
 
+__device__ inline void barrier_invalidate(Barrier& barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
 __device__ inline void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -95,6 +99,10 @@ __device__ inline float4 load_coherent(const float4* address) {
                : "l"(address)
                : "memory");
   return value;
+}
+
+__device__ inline void prefetch_line_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ inline uint64_t load_acquire(const uint64_t* address) {

@@ -11,6 +11,11 @@ struct Request {
   int corrupt;
 
   __device__ int position_of(int q_token) const { return kv_len - q_len + q_token; }
+
+  __device__ bool operator==(const Request& other) const {
+    return index == other.index && q_start == other.q_start && q_len == other.q_len &&
+           kv_len == other.kv_len && corrupt == other.corrupt;
+  }
 };
 
 __device__ inline Request read_request(const KernelParams& p, int index) {

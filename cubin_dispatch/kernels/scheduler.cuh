@@ -38,30 +38,32 @@ __device__ inline int inclusive_sum(int value) {
 template <class Tiling>
 class SplitScheduler {
  public:
-  __device__ explicit SplitScheduler(const KernelParams& params) : p(params) {
-    const int lane = threadIdx.x % 32;
-    const int per_lane = (p.batch_size + 31) / 32;
-    int lane_units = 0, longest = 0;
-    if (per_lane == 1) {
+  __device__ explicit SplitScheduler(const KernelParams& params) : p(params) { restart(); }
+
+  // True only if the lengths still lead to the same work. Valid until the second call of next().
+  __device__ bool is_current() const {
+    if (p.batch_size > 32 * 32) return false;  // next() may have moved on to another window
+    const Request again = read_clamped(next_window - 32 + threadIdx.x % 32);
+    if (p.batch_size <= 32) return __all_sync(kAllLanes, again == request);
+    const Tally now = count_lane();
+    return __all_sync(kAllLanes, again == request && now.units == tally.units &&
+                                     now.longest == tally.longest);
+  }
+
+  __device__ void restart() {
+    if (p.batch_size <= 32) {
       read_window(0);
-      lane_units = longest = units;
+      tally = {units, units};
     } else {
-#pragma unroll 8
-      for (int i = 0; i < per_lane; ++i) {
-        const int cost = units_of(read_clamped(lane * per_lane + i), lane * per_lane + i);
-        lane_units += cost;
-        longest = max(longest, cost);
-      }
+      tally = count_lane();
     }
-    const int lane_end = inclusive_sum(lane_units);
-    choose_share(__reduce_add_sync(kAllLanes, lane_units), __reduce_max_sync(kAllLanes, longest));
-    if (per_lane == 1) {
-      mark_pending(lane_end);
-    } else {
-      const int first_lane = min(__popc(__ballot_sync(kAllLanes, lane_end <= begin)), 31);
-      next_window = first_lane * per_lane;
-      units_before_next_window = __shfl_sync(kAllLanes, lane_end - lane_units, first_lane);
-    }
+    const int lane_end = inclusive_sum(tally.units);
+    choose_share(__reduce_add_sync(kAllLanes, tally.units),
+                 __reduce_max_sync(kAllLanes, tally.longest));
+    if (p.batch_size <= 32) return mark_pending(lane_end);
+    const int first_lane = min(__popc(__ballot_sync(kAllLanes, lane_end <= begin)), 31);
+    read_window(first_lane * requests_per_lane());
+    mark_pending(__shfl_sync(kAllLanes, lane_end - tally.units, first_lane) + inclusive_sum(units));
   }
 
   __device__ bool next(Work& work) {
@@ -83,14 +85,19 @@ class SplitScheduler {
   }
 
  private:
+  struct Tally {
+    int units, longest;
+  };
+
   const KernelParams& p;
+  Tally tally;               // of this lane's 32nd of the batch
   int share, longer_shares;  // the first `longer_shares` ranks take one unit more than `share`
   int begin, end;            // this CTA's units
   // A window is 32 consecutive requests, one a lane.
   Request request;
   int units, request_end;
-  uint32_t pending = 0;  // lanes whose request this CTA has yet to visit
-  int next_window = 0, units_before_next_window = 0;
+  uint32_t pending;  // lanes whose request this CTA has yet to visit
+  int next_window, units_before_next_window;
 
   __device__ Request read_clamped(int index) const {
     return read_request(p, min(index, p.batch_size - 1));
@@ -99,6 +106,23 @@ class SplitScheduler {
   __device__ int units_of(const Request& candidate, int index) const {
     const TileRange tiles = Tiling::tiles_of(p, candidate);
     return index < p.batch_size ? 1 + tiles.end - tiles.begin : 0;
+  }
+
+  __device__ int requests_per_lane() const { return (p.batch_size + 31) / 32; }
+
+  __device__ Tally count_lane() const {
+    constexpr int kBatch = 4;  // loads in flight
+    const int count = requests_per_lane(), first = threadIdx.x % 32 * count;
+    Tally sum = {0, 0};
+#pragma unroll 1
+    for (int done = 0; done < count; done += kBatch) {
+#pragma unroll
+      for (int i = done; i < done + kBatch; ++i) {
+        const int cost = units_of(read_clamped(first + i), i < count ? first + i : p.batch_size);
+        sum = {sum.units + cost, max(sum.longest, cost)};
+      }
+    }
+    return sum;
   }
 
   __device__ void read_window(int first) {

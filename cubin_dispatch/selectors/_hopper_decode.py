@@ -1,9 +1,9 @@
 """Lays a paged decode out over a Hopper GPU.
 
-Nothing here depends on the lengths or on a bound for them: the kernel divides the keys itself.
+The kernel divides the keys itself, so no result depends on a bound for the lengths.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._abi.hopper import KEY, KernelParams, Phase
 from .._errors import UnsupportedProblemError
@@ -19,12 +19,14 @@ from ._hopper_operands import (
 )
 
 MATH_WARPS = 4
+_GATHER_WARPS = 4
 _SMALLEST_TMA_PAGE = 8  # one period of the swizzle
-_PREFETCH_TILES = 3
-_MERGE_SLOWDOWN = 1.0
-_EVICT_FIRST = 1
-_EARLY_TRIGGER = 1
-_CTAS_PER_SM = 1
+_PREFETCH_TILES = 4  # about what DRAM delivers to an SM between two launches
+_LINE_BYTES = 128
+_SM_SHARED_BYTES = 228 << 10
+_CTA_RESERVED_BYTES = 1 << 10
+# Below this much K and V, latency matters more than bandwidth.
+_BRIEF_LAUNCH_BYTES = 16 << 20
 _MAX_GRID_YZ = 65535
 _SCRATCH_ALIGNMENT = 16
 
@@ -49,14 +51,40 @@ def _log2(power_of_two: int) -> int:
 
 
 def _choose_heads_per_cta(problem: Problem, device: Device, free_warps: int) -> int:
-    """Neighbouring heads make longer DRAM reads and fewer pieces of work, but wider merges."""
-    heads = free_warps
+    """One is fastest, unless heads share cache lines or are too many to split evenly."""
+    row_bytes = problem.key.shape[-1] * problem.key.dtype.itemsize
+    shares_lines = row_bytes % _LINE_BYTES and problem.key.stride_bytes[1] == row_bytes
+    heads = free_warps if shares_lines or 2 * problem.num_kv_heads > device.sm_count else 1
     while heads > 1 and (
         problem.num_kv_heads % heads
+        # Few requests mean many splits, whose merge grows with the heads.
         or 2 * problem.batch_size * problem.num_kv_heads < heads * device.sm_count
     ):
         heads //= 2
     return heads
+
+
+def fits_twice(shared_bytes: int) -> bool:
+    return 2 * (shared_bytes + _CTA_RESERVED_BYTES) <= _SM_SHARED_BYTES
+
+
+def _place(problem: Problem, kernel: Kernel, tiling: _Tiling) -> tuple[Kernel, int]:
+    """The kernel's block and shared memory for this launch, and its CTAs for each SM."""
+    if not _uses_tma(problem):
+        return replace(kernel, threads=32 * (MATH_WARPS + _GATHER_WARPS)), 1
+    if tiling.row_tiles == MATH_WARPS and fits_twice(kernel.shared_bytes):
+        return kernel, 2  # four warps cannot keep up with this many rows
+    token_bytes = 2 * problem.num_kv_heads * tiling.head_dim * problem.key.dtype.itemsize
+    if problem.batch_size * kv_capacity(problem) * token_bytes <= _BRIEF_LAUNCH_BYTES:
+        return kernel, 1  # leaves room for the next launch to get ready
+    # With no such room, the next launch starts on each SM as that one finishes, and so prefetches
+    # just when DRAM has time to spare: up to 4% faster.
+    return replace(kernel, shared_bytes=max(kernel.shared_bytes, _SM_SHARED_BYTES // 2)), 1
+
+
+def _uses_tma(problem: Problem) -> bool:
+    pools = (problem.key, problem.value)
+    return problem.tokens_per_page >= _SMALLEST_TMA_PAGE and all(map(fits_tensor_map, pools))
 
 
 def _choose_tiling(problem: Problem, device: Device, kernel: Kernel, query_rows: int) -> _Tiling:
@@ -73,8 +101,7 @@ def _choose_tiling(problem: Problem, device: Device, kernel: Kernel, query_rows:
 
 
 def _loader_fields(problem: Problem, tiling: _Tiling) -> dict[str, FieldValue]:
-    pools = (problem.key, problem.value)
-    if problem.tokens_per_page < _SMALLEST_TMA_PAGE or not all(map(fits_tensor_map, pools)):
+    if not _uses_tma(problem):
         return {"box_tokens_log2": -1}
     box_tokens = min(problem.tokens_per_page, tiling.tile_tokens)
     return {
@@ -82,8 +109,6 @@ def _loader_fields(problem: Problem, tiling: _Tiling) -> dict[str, FieldValue]:
         "k_map": pool_tensor_map(problem.key, tiling.head_dim, box_tokens),
         "v_map": pool_tensor_map(problem.value, tiling.head_dim, box_tokens),
         "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
-        "evict_first": _EVICT_FIRST,
-        "early_trigger": _EARLY_TRIGGER,
     }
 
 
@@ -108,7 +133,8 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     cta_rows = tiling.row_tiles * tiling.warp_rows
     head_groups, row_groups = problem.num_kv_heads // tiling.heads, -(-query_rows // cta_rows)
     _check_size(problem, tiling, max(head_groups, row_groups))
-    splits = max(1, _CTAS_PER_SM * device.sm_count // (head_groups * row_groups))
+    kernel, ctas_per_sm = _place(problem, kernel, tiling)
+    splits = max(1, ctas_per_sm * device.sm_count // (head_groups * row_groups))
 
     # The format is that of Records, in kernels/partials.cuh.
     partial_row_bytes = 16 + 4 * tiling.head_dim
@@ -125,7 +151,7 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
             workspace.name, workspace.slot, workspace.reserved_bytes, _SCRATCH_ALIGNMENT, True
         ),
         "record_bytes": record_bytes,
-        "merge_cost": _MERGE_SLOWDOWN * merged_bytes / stage_bytes,
+        "merge_cost": merged_bytes / stage_bytes,
         "heads_per_cta_log2": _log2(tiling.heads),
         "row_tiles_per_cta_log2": _log2(tiling.row_tiles),
         "tile_tokens_log2": _log2(tiling.tile_tokens),

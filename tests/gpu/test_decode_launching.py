@@ -99,6 +99,42 @@ def test_an_overlapped_launch_sees_all_that_the_previous_one_wrote(in_graph):
     assert same_bits(*results)
 
 
+@pytest.mark.parametrize("page_size", [4, 16])
+@pytest.mark.parametrize("batch", [3, 100])
+@pytest.mark.parametrize("changed", ["kv_lens", "page_table"])
+def test_an_overlapped_launch_drops_its_guess_of_lengths_and_pages(changed, batch, page_size):
+    case = Case([256] * batch, heads=32, kv_heads=8, page_size=page_size)
+    target = getattr(case, changed)
+    memory = torch.zeros(64 * batch * 2, dtype=torch.int32, device="cuda")
+    setattr(case, changed, memory[: target.numel()].view(target.shape))
+    before = torch.cat((target.flatten(), memory[target.numel() :]))
+    after = before.clone()
+    after[: target.numel()] = (
+        target.flatten() // 3 if changed == "kv_lens" else target.flip(0).flatten()
+    )
+    memory.copy_(after)
+    want, _ = case.run()
+
+    # A slow decode whose V is `after` in every slot writes those very bits, as it ends.
+    v = after.view(torch.float16).view(1, 1, 2 * batch, 128)
+    pool = v.expand(1, 16, -1, -1).contiguous()
+    query = torch.zeros_like(v[0])
+    table = torch.zeros(1, 4096, dtype=torch.int32, device="cuda")
+    lens = torch.full((1,), 4096 * 16 // batch, dtype=torch.int32, device="cuda")
+    out, _ = case.poisoned()
+
+    def write_then_read():
+        overwritten = memory.view(torch.float16).view(query.shape)
+        cubin_dispatch.decode(query, (pool, pool), table, lens, out=overwritten)
+        cubin_dispatch.decode(*case.args, out=out)
+
+    graph = captured(write_then_read)
+    memory.copy_(before)
+    graph.replay()
+    assert torch.equal(memory, after)
+    assert same_bits(out, want)
+
+
 def test_a_plan_reads_present_contents_and_takes_other_layouts():
     case = Case([900, 40], kv_heads=2)
     sinks = torch.zeros(8, device="cuda")

@@ -152,9 +152,10 @@ __device__ inline void multiply_values(Accumulator& acc, const Logits& weights, 
   }
 }
 
-__device__ inline void attend_slice(const KernelParams& p, const Request& request,
-                                    const Query& query, const KvStage<Tile>& stage, int slice,
-                                    int first_key, Accumulator& acc) {
+__device__ inline void attend_slice(const KernelParams& p, const WarpSeat& seat,
+                                    const Request& request, const Query& query,
+                                    const KvStage<Tile>& stage, int slice, int first_key,
+                                    Accumulator& acc) {
   const KeyRange live = keys_seen_by_any(p, request);
   if (!live.overlaps(first_key, kSliceTokens)) return;
 
@@ -167,10 +168,13 @@ __device__ inline void attend_slice(const KernelParams& p, const Request& reques
     });
   }
   if (!keys_seen_by_all(p, request).covers(first_key, kSliceTokens)) {
+    // One lane works out each row's mask, so nothing is held in registers for this rare case.
+    const int token = min(QueryRow(p, seat, threadIdx.x % kWarpRows).token, request.q_len - 1);
+    const uint64_t mine = visible_keys(p, request, token, first_key);
     uint64_t visible[kRowBlocks][2];
 #pragma unroll
     for (int row = 0; row < 2 * kRowBlocks; ++row) {
-      visible[row / 2][row % 2] = visible_keys(p, request, query.token[row / 2][row % 2], first_key);
+      visible[row / 2][row % 2] = __shfl_sync(kAllLanes, mine, row / 2 * 8 + threadIdx.x % 4 * 2 + row % 2);
     }
     for_each_logit(logits, [&](float& logit, int rows, int i, int key) {
       if (!(visible[rows][i] >> key & 1)) logit = minus_infinity();

@@ -11,7 +11,7 @@ constexpr int kHeadDim = HEAD_DIM;
 constexpr int kWarpRows = WARP_ROWS;        // query rows that a math warp holds
 constexpr int kSliceTokens = SLICE_TOKENS;  // keys that it takes in one step
 constexpr int kStages = KV_STAGES;
-constexpr int kCtasPerSm = CTAS_PER_SM;
+constexpr int kRegisters = REGISTERS;
 constexpr int kSharedBytes = SHARED_BYTES;
 
 constexpr bool kKvIsFp8 = kKvType == DType::kE4m3;
@@ -20,7 +20,7 @@ constexpr int kKvElementBytes = kKvIsFp8 ? 1 : 2;
 constexpr DType kMathType = kKvIsFp8 ? DType::kFp16 : kKvType;
 
 constexpr int kMathWarpsLog2 = 2, kMathWarps = 1 << kMathWarpsLog2;
-constexpr int kMathThreads = 32 * kMathWarps, kThreads = kMathThreads + 32;
+constexpr int kMathThreads = 32 * kMathWarps;
 constexpr int kRowBlocks = kWarpRows / 8, kKeyBlocks = kSliceTokens / 16, kDimBlocks = kHeadDim / 16;
 constexpr int kQueuedWork = 4;
 

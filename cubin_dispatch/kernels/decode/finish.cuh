@@ -52,16 +52,20 @@ __device__ inline void drain_rows(const KernelParams& p, Exchange& exchange, con
   constexpr int kQuadsPerRow = kHeadDim / 4;
   const int live_rows = min(work.request.q_len * p.group_size - seat.first_row - rows * 8, 8);
 #pragma unroll 1
-  for (int quad = seat.member * 32 + threadIdx.x % 32; quad < live_rows * kQuadsPerRow;
-       quad += seat.team_size * 32) {
+  for (int first = seat.member * 32; first < live_rows * kQuadsPerRow;
+       first += seat.team_size * 32) {
+    const int quad = first + threadIdx.x % 32;
     const int row = quad / kQuadsPerRow, column = quad % kQuadsPerRow * 4;
-    if (column >= p.head_dim_v) continue;
-    Partial total = merge_team(exchange, seat, row, column);
+    const bool is_live = row < live_rows && column < p.head_dim_v;
     const int record_row = seat.team * kWarpRows + rows * 8 + row;
+    Partial total = merge_team(exchange, seat, row, column);
     if (work.is_helper) {
-      Scratch(p).write(record_row, column, total);
-    } else {
-      const QueryRow at(p, seat, rows * 8 + row);
+      if (is_live) Scratch(p).write(record_row, column, total);
+      continue;
+    }
+    const QueryRow at(p, seat, rows * 8 + row);
+    if (rows == 0 && first == seat.member * 32) Scratch(p).await(work.num_helpers);
+    if (is_live) {
       Scratch(p).merge_helpers<kMergeBatch>(work.num_helpers, record_row, column, total);
       write_output(p, work.request.q_start + at.token, at.head, column, total, out_scale);
     }
@@ -74,14 +78,10 @@ __device__ inline void finish(const KernelParams& p, Exchange& exchange, const W
 #pragma unroll
   for (int rows = 0; rows < kRowBlocks; ++rows) {
     deposit_rows(exchange, acc, rows, corrupt);
-    if (rows == 0) {
-      for (int helper = threadIdx.x; helper < work.num_helpers; helper += kMathThreads) {
-        Scratch(p).claim(helper);
-      }
-    }
     sync_math_warps();
     drain_rows(p, exchange, seat, work, rows, out_scale);
     sync_math_warps();
   }
   if (work.is_helper && threadIdx.x == 0) Scratch(p).publish();
+  if (threadIdx.x < 32) Scratch(p).wipe(work.num_helpers);
 }

@@ -5,17 +5,14 @@
 
 using DecodePages = PagedKv<Tile, kKvElementBytes>;
 
-// Runs while the previous grid drains and DRAM would otherwise idle. The lengths and pages read
-// here may be stale, which costs nothing but a wasted prefetch: all are read again afterwards.
-__device__ inline void warm_l2(const KernelParams& p) {
-  SplitScheduler<DecodeTiling> scheduler(p);
-  Work work;
-  for (int left = p.prefetch_tiles; left > 0 && scheduler.next(work); --left) {
-    DecodePages pages(p, work.request, CtaSeat(p).first_kv_head);
-    const int count = min(work.tiles.end - work.tiles.begin, left);
-    for (int i = 0; i < count; ++i) pages.prefetch_to_l2(work.tiles.begin + i);
-    left -= max(count - 1, 0);
-  }
+// The rows would otherwise come from DRAM, behind all the K and V that is queued there.
+__device__ inline void prefetch_query(const KernelParams& p, const Request& request) {
+  const int lane = threadIdx.x % 32, element_bytes = p.q_dtype == DType::kE4m3 ? 1 : 2;
+  const int head = lane / 2, byte = lane % 2 * 128;
+  if (request.q_len == 0 || head >= p.group_size || byte >= p.head_dim_qk * element_bytes) return;
+  const int64_t row = request.q_start * p.q_token_stride +
+                      (CtaSeat(p).first_kv_head * p.group_size + head) * p.q_head_stride;
+  prefetch_line_to_l2(static_cast<const uint8_t*>(p.query) + row * element_bytes + byte);
 }
 
 __device__ inline void post_work(Shared& smem, RingCursor<kQueuedWork>& queue, const Work& work) {
@@ -27,30 +24,82 @@ __device__ inline void post_work(Shared& smem, RingCursor<kQueuedWork>& queue, c
   queue.advance();
 }
 
-__device__ inline void run_loader(const KernelParams& p, Shared& smem) {
-  if (uses_tma(p)) {
-    prefetch_tensor_map(p.k_map);
-    prefetch_tensor_map(p.v_map);
+// Undoes a load into the first stage. No math warp has work yet, so none is watching it.
+__device__ inline void discard_first_stage(Shared& smem) {
+  Barrier& full = smem.stage_barriers.full[0];
+  barrier_wait(full, 0);
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) {
+    barrier_invalidate(full);
+    barrier_init(full, 1);
+    fence_barrier_init();
   }
-  if (p.prefetch_tiles > 0) warm_l2(p);
-  wait_for_previous_grid();
-  if (p.early_trigger) let_next_grid_start();
+  __syncwarp();
+}
 
+// Only the first loader warp talks to the math warps; any others help it gather.
+__device__ inline void run_loader(const KernelParams& p, Shared& smem, bool is_first) {
   RingCursor<kQueuedWork> queue{smem.work_barriers};
   RingCursor<kStages> ring{smem.stage_barriers};
   SplitScheduler<DecodeTiling> scheduler(p);
-  Work work{};
-  while (scheduler.next(work)) {
-    post_work(smem, queue, work);
-    DecodePages pages(p, work.request, CtaSeat(p).first_kv_head);
-    for (int tile = work.tiles.begin; tile < work.tiles.end; ++tile) {
-      pages.load(tile, ring, smem.stages[ring.slot], smem.bad_page[ring.slot]);
-      ring.advance();
+  DecodePages pages(p, CtaSeat(p).first_kv_head);
+  Work next{};
+  bool has_next;
+  const auto find_next = [&] {
+    has_next = scheduler.next(next);
+    if (has_next) pages.look_ahead(next.request, next.tiles.begin);
+  };
+
+  // Until the wait, the previous grid may still be running, so lengths and pages are only a guess.
+  // It is nearly always right: it warms L2, and starts the first load while it is being checked.
+  find_next();
+  bool first_tile_is_loading = uses_tma(p) && has_next && next.tiles.begin < next.tiles.end;
+  DecodePages::Box first_box;
+  if (first_tile_is_loading) {
+    pages.open(next.request, next.tiles.begin);
+    const int count = min(next.tiles.end - next.tiles.begin, p.prefetch_tiles);
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) pages.prefetch_to_l2(pages.box_of_lane(next.tiles.begin + i));
+    pages.open(next.request, next.tiles.begin);
+    first_box = pages.box_of_lane(next.tiles.begin);
+  }
+  wait_for_previous_grid();
+  // Now no SM has room for more than one more CTA. Later, the next grid would double up on the SMs
+  // that finish first, which costs 5%.
+  let_next_grid_start();
+  if (has_next) pages.look_ahead(next.request, next.tiles.begin);
+  if (first_tile_is_loading) {
+    pages.load_boxes(first_box, ring.full(), smem.stages[0], smem.bad_page[0]);
+  }
+  if (!scheduler.is_current() || (first_tile_is_loading && !pages.window_is_current())) {
+    if (first_tile_is_loading) discard_first_stage(smem);
+    first_tile_is_loading = false;
+    scheduler.restart();
+    find_next();
+  }
+
+  while (has_next) {
+    const TileRange tiles = next.tiles;
+    if (is_first) post_work(smem, queue, next);
+    pages.open(next.request, tiles.begin);
+    // The next request's table is read a few tiles early, to be there when it is needed.
+    const int look_ahead_at = max(tiles.begin, tiles.end - kStages);
+#pragma unroll 1
+    for (int tile = tiles.begin; tile <= max(tiles.end - 1, tiles.begin); ++tile) {
+      if (tile < tiles.end) {
+        if (!first_tile_is_loading) {
+          pages.load(tile, ring, smem.stages[ring.slot], smem.bad_page[ring.slot]);
+        }
+        first_tile_is_loading = false;
+        ring.advance();
+      }
+      if (tile == look_ahead_at) {
+        find_next();
+        if (has_next) prefetch_query(p, next.request);
+      }
     }
   }
-  // Any earlier, and what the next grid prefetches would be evicted before it is used.
-  let_next_grid_start();
-  work.request.index = -1;
-  post_work(smem, queue, work);
+  next.request.index = -1;
+  if (is_first) post_work(smem, queue, next);
   wait_for_copies();
 }

@@ -4,9 +4,8 @@
 
 struct Query {
   uint2 fragments[kRowBlocks][kDimBlocks];
-  // These follow the accumulator layout, in which a thread has two rows of each block of eight.
+  // This follows the accumulator layout, in which a thread has two rows of each block of eight.
   float logit_scale[kRowBlocks][2];
-  int token[kRowBlocks][2];
 
   __device__ Query(const KernelParams& p, const WarpSeat& seat, const Request& request,
                    float scale_log2) {
@@ -27,7 +26,6 @@ struct Query {
       for (int i = 0; i < 2; ++i) {
         const int holder = (lane % 4 * 2 + i) * 4;
         logit_scale[block][i] = scale_log2 * (kKvIsFp8 ? __shfl_sync(kAllLanes, unit, holder) : 1);
-        token[block][i] = min(__shfl_sync(kAllLanes, row.token, holder), request.q_len - 1);
       }
     }
   }

@@ -6,10 +6,8 @@ from typing import Any
 
 from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask, Phase
 from cubin_dispatch._problem import DType
-from cubin_dispatch.selectors._hopper_decode import MATH_WARPS
+from cubin_dispatch.selectors._hopper_decode import MATH_WARPS, fits_twice
 
-_SM_SHARED_BYTES = 228 << 10
-_CTA_RESERVED_BYTES = 1 << 10
 _HEAD_DIMS = (64, 128, 256)
 
 
@@ -43,8 +41,6 @@ class DecodeVariant:
 
     @property
     def macros(self) -> dict[str, object]:
-        # Room for two CTAs lets the next launch settle in while this one runs.
-        fits_twice = 2 * (self.shared_bytes + _CTA_RESERVED_BYTES) <= _SM_SHARED_BYTES
         return {
             "KERNEL_NAME": self.name,
             "KV_DTYPE": f"k{self.kv_dtype.name.capitalize()}",
@@ -52,7 +48,8 @@ class DecodeVariant:
             "WARP_ROWS": self.warp_rows,
             "SLICE_TOKENS": self.slice_tokens,
             "KV_STAGES": self.stages,
-            "CTAS_PER_SM": 2 if fits_twice else 1,
+            # Two CTAs on an SM put three warps on some of its four register files.
+            "REGISTERS": 168 if fits_twice(self.shared_bytes) else 255,
             "SHARED_BYTES": self.shared_bytes,
         }
 
