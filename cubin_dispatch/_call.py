@@ -32,6 +32,7 @@ class Dialect:
     spelling: Mapping[str, str] = field(default_factory=dict)  # its words for the native names
     reserved_workspace_bytes: int = 0
     qk_scale_factor: float = 1.0
+    needs_qk_scale: bool = False  # otherwise it defaults to head_dim ** -0.5
     is_flashinfer: bool = False
     widens_output: bool = False  # an 8-bit query gives bf16 unless told otherwise
 
@@ -70,7 +71,6 @@ class Options(NamedTuple):
     out_scales_start: Any = 0
     chunk_size: Any = None
     alibi: Any = False
-    returns_softmax_stats: Any = False
 
 
 class Operands(NamedTuple):
@@ -128,7 +128,7 @@ def require_requests(operand: Operand, batch_size: int, extra_rows: int = 0) -> 
         )
 
 
-def _packed(name: str, dtype: DType, shape: tuple[int, ...]) -> Operand:
+def packed(name: str, dtype: DType, shape: tuple[int, ...]) -> Operand:
     strides = (math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))
     return Operand(name, SLOT[name], dtype, shape, tuple(strides))
 
@@ -138,8 +138,8 @@ class Call:
 
     def __init__(self, options: tuple[Any, ...], operands: tuple[Any, ...]) -> None:
         self.options, self.given = Options(*options), Operands(*operands)
-        self.describer = Describer("query", self.given.query)
         self.word = self.options.dialect.word
+        self.describer = Describer(self.word("query"), self.given.query)
 
     def operand(self, name: str, dtypes: Dtypes, axes: str = "") -> Operand:
         value = getattr(self.given, name)
@@ -207,8 +207,8 @@ class Call:
             return out.dtype if out else DType.BF16 if widens else query.dtype
         if not isinstance(asked, torch.dtype) or asked not in FLOAT_DTYPES:
             raise UnsupportedProblemError(
-                f"No kernel writes out_dtype={asked!r}. Pass torch.bfloat16, torch.float16 or "
-                "torch.float8_e4m3fn."
+                f"No kernel writes {self.word('out_dtype')}={asked!r}. Pass torch.bfloat16, "
+                "torch.float16 or torch.float8_e4m3fn."
             )
         if out is not None and out.dtype != FLOAT_DTYPES[asked]:
             raise InvalidArgumentError(
@@ -229,7 +229,7 @@ class Call:
         out = self.optional("out", FLOAT_DTYPES)
         dtype = self._out_dtype(query, out)
         if out is None:
-            return _packed("out", dtype, (*query.shape[:2], shape[-1]))
+            return packed("out", dtype, (*query.shape[:2], shape[-1]))
         stored = (*shape[:-1], shape[-1] // 2) if has_scales else shape
         require_shape(out, stored, "the query's tokens and heads, and V's head_dim")
         require_distinct_elements(out)
@@ -237,7 +237,7 @@ class Call:
 
     def _lse(self, query: Operand) -> Operand | None:
         if (given := self.given.lse) is None:
-            return _packed("lse", DType.FP32, query.shape[:2]) if self.options.return_lse else None
+            return packed("lse", DType.FP32, query.shape[:2]) if self.options.return_lse else None
         lse = self.describer.operand("lse", SLOT["lse"], given, FLOAT32, packed_rows=False)
         if len(lse.shape) == 3 and lse.shape == self.given.query.shape[:-1]:
             lse = fold_leading_axes(lse)
@@ -247,7 +247,7 @@ class Call:
 
     def _qk_scale(self, query: Operand) -> Scale:
         name, given = self.word("softmax_scale"), self.given.qk_scale
-        if given is None and name == "softmax_scale":
+        if given is None and not self.options.dialect.needs_qk_scale:
             return Scale(None, query.shape[-1] ** -0.5)
         factor = self.options.dialect.qk_scale_factor
         return self.describer.scale(name, SLOT["qk_scale"], given, factor)
@@ -262,7 +262,7 @@ class Call:
         return None if value is None else non_negative(self.word(name), value) or None
 
     def _v_starts_at_k(self, value: Operand) -> bool:
-        if value.slot == SLOT["key"]:
+        if value.slot != SLOT["value"]:
             return value.offset_bytes == 0
         k, v = self.given.key, self.given.value
         # Meta tensors all start from address 0.
@@ -284,7 +284,8 @@ class Call:
             require_shape(sinks, query.shape[1:2], "one logit for each query head")
         window_left = -1 if options.window_left is None else options.window_left
         window_left = integer("window_left", window_left, least=-1)
-        out_shape = (*self.given.query.shape[:-1], value.width)
+        rows = self.given.query.shape[:-1] if phase == Phase.MLA else query.shape[:2]
+        out_shape = (*rows, value.width)
         return Problem(
             phase=phase,
             query=query,

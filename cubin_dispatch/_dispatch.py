@@ -89,7 +89,7 @@ class Prepared:
         ignored = _ignored_slots(problem, selection)
         given = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and i not in ignored]
         self._out_slot = problem.out.slot
-        self._returned_lse = problem.lse if problem.returns_lse else None
+        self._returned_lse = problem.lse if problem.returns_lse else problem.softmax_stats
         makes_workspace = problem.workspace.given_bytes is None
         self._makes_scratch = makes_workspace or selection.derived_bytes > 0
         results = (problem.out, self._returned_lse)

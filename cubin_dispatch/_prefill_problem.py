@@ -22,12 +22,12 @@ from ._problem import DType, Operand, Phase, Problem, Scale
 _RAGGED_DTYPES = {**FLOAT_DTYPES, torch.int8: DType.INT8}
 
 
-def _requests(call: Call, query: Operand) -> tuple[int, int, Operand | None]:
+def ragged_requests(call: Call, query: Operand) -> tuple[int, int, Operand | None]:
     require_tensor(call.word("q_offsets"), call.given.q_offsets)
     return call.requests(query, max(integer(call.word("q_len"), call.options.q_len, least=0), 1))
 
 
-def _kv_offsets(call: Call, batch_size: int) -> Operand:
+def kv_offsets_of(call: Call, batch_size: int) -> Operand:
     offsets = call.operand("kv_offsets", INDEX_DTYPES, "requests + 1")
     require_requests(offsets, batch_size, extra_rows=1)
     return offsets
@@ -84,7 +84,7 @@ def describe_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Pro
     call = Call(options, operands)
     query = call.operand("query", FLOAT_DTYPES, "tokens, heads, head_dim")
     key, value = call.paged_cache(query)
-    batch_size, max_q_len, q_offsets = _requests(call, query)
+    batch_size, max_q_len, q_offsets = ragged_requests(call, query)
     return call.problem(
         Phase.PREFILL,
         query,
@@ -95,7 +95,7 @@ def describe_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Pro
         q_offsets=q_offsets,
         page_table=call.page_table(batch_size),
         kv_lens=call.kv_lens(batch_size),
-        paged_kv_offsets=None if call.given.kv_offsets is None else _kv_offsets(call, batch_size),
+        paged_kv_offsets=None if call.given.kv_offsets is None else kv_offsets_of(call, batch_size),
         **describe_nvfp4(call, query, key, value),
         **describe_logits(call, query, key),
     )
@@ -107,12 +107,8 @@ def as_one_page(tokens: Operand) -> Operand:
     return replace(pool, shape=(1, *pool.shape), strides=(0, *pool.strides))
 
 
-def describe_ragged(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
-    call = Call(options, operands)
-    query, key, value = (
-        call.operand(name, _RAGGED_DTYPES, "tokens, heads, head_dim")
-        for name in ("query", "key", "value")
-    )
+def unpaged(call: Call, query: Operand, key: Operand, value: Operand) -> tuple[Operand, Operand]:
+    """Checks [tokens, heads, width] K and V, and makes a page of each."""
     if key.shape[:2] != value.shape[:2] or 0 in (*key.shape[1:], value.shape[2]):
         raise InvalidArgumentError(
             f"{key.name} has shape {list(key.shape)} and {value.name} has {list(value.shape)}; "
@@ -120,7 +116,17 @@ def describe_ragged(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Prob
         )
     key, value = as_one_page(key), as_one_page(value)
     call.check_heads(query, key)
-    batch_size, max_q_len, q_offsets = _requests(call, query)
+    return key, value
+
+
+def describe_ragged(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    call = Call(options, operands)
+    query, key, value = (
+        call.operand(name, _RAGGED_DTYPES, "tokens, heads, head_dim")
+        for name in ("query", "key", "value")
+    )
+    key, value = unpaged(call, query, key, value)
+    batch_size, max_q_len, q_offsets = ragged_requests(call, query)
     return call.problem(
         Phase.PREFILL,
         query,
@@ -130,7 +136,7 @@ def describe_ragged(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Prob
         max_q_len=max_q_len,
         q_offsets=q_offsets,
         page_table=None,
-        kv_offsets=_kv_offsets(call, batch_size),
+        kv_offsets=kv_offsets_of(call, batch_size),
         kv_lens=None if call.given.kv_lens is None else call.kv_lens(batch_size),
         sage=describe_sage(call),
         has_empty_rows=call.options.has_empty_rows,

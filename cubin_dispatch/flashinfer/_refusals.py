@@ -12,6 +12,8 @@ _PARALLEL = (
     "return_lse=True, and merge the parts"
 )
 _ORDER = "Work is already balanced from the real lengths. Leave it out"
+_MASKS = "Custom masks are not implemented. The masks are causal and window_left"
+_ROPE = "Apply RoPE to q and k beforehand. For ALiBi, call cubin_dispatch.prefill_ragged"
 
 # Argument: the value that turns its feature off, and what to say about any other.
 _FEATURES = {
@@ -33,6 +35,12 @@ _FEATURES = {
     "bf16q_fp8kv_transform_mode": (None, "There is one way to read an e4m3 cache. Leave it out"),
     "request_order": (None, _ORDER),
     "request_order_plan": (None, _ORDER),
+    "custom_mask": (None, _MASKS),
+    "packed_custom_mask": (None, _MASKS),
+    "pos_encoding_mode": ("NONE", _ROPE),
+    "rope_scale": (None, _ROPE),
+    "rope_theta": (None, _ROPE),
+    "use_fp16_qk_reduction": (False, _VARIANT),
 }
 
 

@@ -32,6 +32,7 @@ TRTLLM = Dialect(
     },
     # FlashInfer's own kernels keep counters there, and engines share one workspace with them.
     reserved_workspace_bytes=8 << 20,
+    needs_qk_scale=True,
     is_flashinfer=True,
 )
 

@@ -14,11 +14,19 @@ from .._dispatch import attend
 from .._errors import InvalidArgumentError
 from .._paged import split_cache
 from .._prefill_problem import describe_prefill, describe_ragged
+from ._fmha_v2 import trtllm_fmha_v2_prefill
 from ._refusals import refuse_features
 from ._shared import TRTLLM, attend_with_nvfp4
+from ._single import single_prefill_with_kv_cache, single_prefill_with_kv_cache_return_lse
 from .utils import FP4Tensor
 
-__all__ = ["trtllm_batch_context_with_kv_cache", "trtllm_ragged_attention_deepseek"]
+__all__ = [
+    "single_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache_return_lse",
+    "trtllm_batch_context_with_kv_cache",
+    "trtllm_fmha_v2_prefill",
+    "trtllm_ragged_attention_deepseek",
+]
 
 _BACKENDS = ("trtllm-gen", "auto")  # both mean the same here: the GPU decides
 _NO_SAGE_SCALES = (None, None, None, None)
