@@ -29,6 +29,8 @@ Describe = Callable[[Options, Operands], Problem]
 
 _REMEMBERED_KINDS = 2048  # engines have one for each batch size and kind of layer
 
+_TINY_SCRATCH_BYTES = 128  # prefill's; a captured launch can keep so little for good
+
 _STREAM = -1  # holds the stream's place among a call's values; no field reads it
 
 address_of = Tensor.data_ptr
@@ -113,6 +115,9 @@ class Prepared:
         self._never_null = {
             slots.index(slot): name for slot, name in _dereferenced(selection, operands).items()
         }
+        self._pick_never_null = picker(list(self._never_null))
+        if self._gpu and self._makes_scratch and self._scratch_bytes <= _TINY_SCRATCH_BYTES:
+            self._gpu.reserve_forever(0)  # so that a later capture need not allocate
         # torch's allocator hands out the same addresses step after step.
         self._bound: dict[tuple[Any, ...], tuple[Bound, Tensor | None]] = {}
         ordinal = self._device.index or 0
@@ -150,18 +155,22 @@ class Prepared:
         )
         if shares and (known := self._bound.get(values)):
             return known
-        for position, name in self._never_null.items():
-            if not values[position]:  # a kernel would take the tensor for absent
-                raise InvalidArgumentError(
-                    f"{name} has no memory of its own, like a DTensor or a tensor whose storage "
-                    "was freed. Pass a plain tensor."
-                )
+        if not all(self._pick_never_null(values)):  # a kernel would take the tensor for absent
+            name = next(name for position, name in self._never_null.items() if not values[position])
+            raise InvalidArgumentError(
+                f"{name} has no memory of its own, like a DTensor or a tensor whose storage "
+                "was freed. Pass a plain tensor."
+            )
         scratch = None
-        if self._makes_scratch and gpu and shares:
-            scratch = scratch_for(gpu, self._device, stream, self._scratch_bytes)
-        elif self._makes_scratch:
+        if not self._makes_scratch:
+            start = 0
+        elif gpu and shares:
+            scratch, start = scratch_for(gpu, self._device, stream, self._scratch_bytes)
+        elif gpu and self._scratch_bytes <= _TINY_SCRATCH_BYTES:
+            start = gpu.reserve_forever(_TINY_SCRATCH_BYTES)
+        else:
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-        start = 0 if scratch is None else scratch.data_ptr()
+            start = scratch.data_ptr()
         fresh = self._bind((*values, start, start + self._derived_offset), stream), scratch
         if shares:
             if len(self._bound) >= REMEMBERED_VALUES:

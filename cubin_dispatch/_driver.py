@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -20,6 +20,8 @@ _OLDEST_DRIVER_CUDA = 13000
 _DEFAULT_SHARED_LIMIT = 48 << 10
 _PORTABLE_CLUSTER_LIMIT = 8
 _REMEMBERED_STREAMS = 256
+_REMEMBERED_MAPS = 256
+_ARENA_BYTES = 2 << 20  # the least that the driver maps
 
 
 def _failure(action: str, status: Any) -> DriverError:
@@ -105,6 +107,8 @@ class Gpu:
         self.device = Device(10 * major + minor, sm_count, self._count_clusters)
         self._functions: dict[tuple[str, str, str, int, int], Any] = {}
         self._loading = threading.Lock()
+        self._spare_maps = functools.lru_cache(_REMEMBERED_MAPS)(lambda spec: list[Any]())
+        self._arena, self._carving = range(0), threading.Lock()
 
     @property
     def name(self) -> str:
@@ -133,10 +137,46 @@ class Gpu:
                 capture = _call("cuStreamIsCapturing", stream)
         return bool(capture)
 
-    def encode_tensor_map(self, spec: TensorMap, address: int) -> bytes:
+    def reserve_forever(self, size: int) -> int:
+        """The address of a few bytes that nothing else will ever be given."""
+        with self._carving:
+            if len(self._arena) < max(size, 1):
+                with self._made_current():
+                    # Any other mode forbids allocation while some stream is being captured.
+                    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+                    mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+                    try:
+                        start = int(_call("cuMemAlloc", _ARENA_BYTES))
+                    finally:
+                        _call("cuThreadExchangeStreamCaptureMode", mode)
+                self._arena = range(start, start + _ARENA_BYTES)
+            address, self._arena = self._arena.start, self._arena[size:]
+            return address
+
+    def map_encoder(self, spec: TensorMap) -> Callable[[int], bytes]:
+        """Moving an encoded map to another address is several times faster than encoding one."""
+        spares, move = self._spare_maps(spec), cuda.cuTensorMapReplaceAddress
+
+        def encode(address: int) -> bytes:
+            try:
+                tensor_map, content = spare = spares.pop()  # no other thread has it meanwhile
+                (must_encode,) = move(tensor_map, address)
+            except IndexError:
+                must_encode = True
+            if must_encode:  # which also mends a missing context, and reports any other failure
+                tensor_map = self.encode_tensor_map(spec, address)
+                content = (ctypes.c_char * 128).from_address(tensor_map.getPtr())
+                spare = tensor_map, content
+            encoded: bytes = content.raw
+            spares.append(spare)
+            return encoded
+
+        return encode
+
+    def encode_tensor_map(self, spec: TensorMap, address: int) -> Any:
         rank = len(spec.dims)
         with self._made_current():
-            encoded = _call(
+            return _call(
                 "cuTensorMapEncodeTiled",
                 getattr(cuda.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + spec.dtype),
                 rank,
@@ -152,7 +192,6 @@ class Gpu:
                 ),
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
-        return ctypes.string_at(encoded.getPtr(), 128)
 
     def _load_module(self, cubin: bytes, file_name: str) -> Any:
         status, module = cuda.cuModuleLoadData(cubin)

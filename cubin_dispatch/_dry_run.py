@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -56,9 +56,9 @@ class Recorder:
         self.launches: list[Launch] = []
         self._preparation: Launch | None = None
 
-    def encode_tensor_map(self, spec: TensorMap, address: int) -> bytes:
+    def map_encoder(self, spec: TensorMap) -> Callable[[int], bytes]:
         """Only the driver can encode a map. This stand-in holds the address, then zeros."""
-        return address.to_bytes(ctypes.sizeof(TensorMapBytes), "little")
+        return lambda address: address.to_bytes(ctypes.sizeof(TensorMapBytes), "little")
 
     def load(self, bundle: Bundle, kernel: Kernel, params_bytes: int) -> None:
         pass

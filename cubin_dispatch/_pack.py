@@ -4,13 +4,15 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from operator import getitem, itemgetter
 from typing import Any
 
 from ._errors import InvalidArgumentError, UnsupportedProblemError
 from ._launch import Address, LaunchSpec, Number, TensorMap
 
-TensorMapEncoder = Callable[[TensorMap, int], bytes]
+# Gives the function that encodes such a map for an address.
+TensorMapEncoders = Callable[[TensorMap], Callable[[int], bytes]]
 
 # Enough for every layer's cache of the deepest models, several times over.
 REMEMBERED_VALUES = 1024
@@ -28,6 +30,7 @@ def resolve_address(pointer: Address, base: int) -> int:
     return address
 
 
+@cache
 def _field_format(ctype: Any) -> struct.Struct:
     """Unlike ctypes, struct raises where a value would wrap."""
     code = getattr(ctype, "_type_", None)
@@ -50,10 +53,12 @@ def _encode_number(layout: struct.Struct, name: str, value: Any, factor: float =
 
 
 class _Piece(dict[Any, bytes]):
-    """One changing field with the constant bytes after it, remembered by the call's value.
+    """One changing field with the constant bytes around it, remembered by the call's value.
 
     Checking and encoding happen on a miss alone, which keeps them off the warm path.
     """
+
+    __slots__ = ("_after", "_before", "_encode")
 
     def __init__(self, encode: Callable[[Any], bytes], before: bytes, after: bytes) -> None:
         self._encode, self._before, self._after = encode, before, after
@@ -65,17 +70,47 @@ class _Piece(dict[Any, bytes]):
         return piece
 
 
+class _AddressPiece(_Piece):
+    """Prefill's activations can be somewhere new in every call, so a miss makes no spare call."""
+
+    __slots__ = ("_pointer",)
+
+    def __init__(
+        self, pointer: Address, encode: Callable[[int], bytes], before: bytes, after: bytes
+    ) -> None:
+        super().__init__(encode, before, after)
+        self._pointer = pointer
+
+    def __missing__(self, base: int) -> bytes:
+        if len(self) >= REMEMBERED_VALUES:
+            self.clear()
+        pointer = self._pointer
+        if (address := base + pointer.offset_bytes) % pointer.alignment:
+            address = resolve_address(pointer, base)
+        piece = self[base] = self._before + self._encode(address) + self._after
+        return piece
+
+
 def _changing_field(
-    value: Address | Number | TensorMap, ctype: Any, encode_map: TensorMapEncoder
-) -> tuple[int, Callable[[Any], bytes]]:
-    """The slot that the field depends on, and how that slot's content is encoded."""
+    value: Address | Number | TensorMap, ctype: Any, map_encoder: TensorMapEncoders
+) -> tuple[int, Callable[[bytes, bytes], _Piece]]:
+    """The slot that the field depends on, and how to make its piece from the bytes around it."""
     if isinstance(value, TensorMap):
-        pointer = value.address
-        return pointer.slot, lambda base: encode_map(value, resolve_address(pointer, base))
+        return value.address.slot, partial(_AddressPiece, value.address, map_encoder(value))
     layout = _field_format(ctype)
     if isinstance(value, Address):
-        return value.slot, lambda base: layout.pack(resolve_address(value, base))
-    return value.slot, lambda x: _encode_number(layout, value.name, x, value.factor)
+        return value.slot, partial(_AddressPiece, value, layout.pack)
+    encode = partial(_encode_number, layout, value.name, factor=value.factor)
+    return value.slot, partial(_Piece, encode)
+
+
+@cache
+def _fields_of(params_type: type[ctypes.Structure]) -> dict[str, tuple[int, int, Any]]:
+    """Each one's start, end and type."""
+    return {
+        name: (start := getattr(params_type, name).offset, start + ctypes.sizeof(ctype), ctype)
+        for name, ctype, *_ in params_type._fields_
+    }
 
 
 def picker(positions: Sequence[int]) -> Callable[[Any], Any]:
@@ -86,28 +121,27 @@ def picker(positions: Sequence[int]) -> Callable[[Any], Any]:
 
 
 def make_packer(
-    spec: LaunchSpec, slots: Sequence[int], encode_map: TensorMapEncoder
+    spec: LaunchSpec, slots: Sequence[int], map_encoder: TensorMapEncoders
 ) -> Callable[[tuple[Any, ...]], bytes]:
     """A function from the contents of `slots`, in that order, to params. Threads may share it."""
-    ctypes_of = {entry[0]: entry[1] for entry in spec.params_type._fields_}
+    fields = _fields_of(spec.params_type)
     constants = bytearray(ctypes.sizeof(spec.params_type))
     changing = []
     for name, value in spec.fields.items():
-        start = getattr(spec.params_type, name).offset
-        end = start + ctypes.sizeof(ctypes_of[name])
-        if isinstance(value, Address | Number | TensorMap):
-            changing.append((start, end, *_changing_field(value, ctypes_of[name], encode_map)))
+        start, end, ctype = fields[name]
+        if isinstance(value, (Address, Number, TensorMap)):
+            changing.append((start, end, *_changing_field(value, ctype, map_encoder)))
         elif isinstance(value, bytes):
             memoryview(constants)[start:end] = value
         else:
-            constants[start:end] = _encode_number(_field_format(ctypes_of[name]), name, value)
+            constants[start:end] = _encode_number(_field_format(ctype), name, value)
     changing.sort(key=itemgetter(0))
 
     template = bytes(constants)
     next_starts = [start for start, *_ in changing[1:]] + [len(template)]
     pieces = [
-        _Piece(encode, template[:start] if index == 0 else b"", template[end : next_starts[index]])
-        for index, (start, end, _, encode) in enumerate(changing)
+        make_piece(template[:start] if index == 0 else b"", template[end : next_starts[index]])
+        for index, (start, end, _, make_piece) in enumerate(changing)
     ]
     if not pieces:
         return lambda values: template

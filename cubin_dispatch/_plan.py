@@ -25,7 +25,7 @@ class Target(Protocol):
     @property
     def device(self) -> Device: ...
 
-    def encode_tensor_map(self, spec: TensorMap, address: int) -> bytes: ...
+    def map_encoder(self, spec: TensorMap) -> Callable[[int], bytes]: ...
 
     def load(self, bundle: Bundle, kernel: Kernel, params_bytes: int) -> Any: ...
 
@@ -36,7 +36,7 @@ def make_binder(
     selection: Selection, slots: Sequence[int], bundle: Bundle, target: Target
 ) -> Binder:
     """The binder takes the contents of `slots`, in that order."""
-    packers = [make_packer(spec, slots, target.encode_tensor_map) for spec in selection.launches]
+    packers = [make_packer(spec, slots, target.map_encoder) for spec in selection.launches]
     launchers = [target.launcher(bundle, spec) for spec in selection.launches]
     for spec in selection.launches:
         (spec.kernel.bundle or bundle).note_use(spec.kernel.file)

@@ -81,8 +81,10 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def scratch_for(gpu: "Gpu", device: torch.device, stream: int, size: int) -> torch.Tensor:
-    """A workspace that all of this thread's eager launches on `stream` share."""
+def scratch_for(
+    gpu: "Gpu", device: torch.device, stream: int, size: int
+) -> tuple[torch.Tensor, int]:
+    """A workspace that all of this thread's eager launches on `stream` share, and its address."""
     buffers = _scratch.by_stream
     buffer, held = buffers.get((gpu, stream), (None, 0))
     if buffer is None or held < size:
@@ -91,4 +93,4 @@ def scratch_for(gpu: "Gpu", device: torch.device, stream: int, size: int) -> tor
         size += -size % _SCRATCH_GRANULE
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         buffers[gpu, stream] = buffer, size
-    return buffer
+    return buffer, buffer.data_ptr()

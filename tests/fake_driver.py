@@ -49,6 +49,7 @@ class Launched:
 class _Thread(threading.local):
     def __init__(self):
         self.contexts, self.stream = [], 0
+        self.capture_mode = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
 
 class _Refused(Exception):
@@ -130,11 +131,25 @@ class FakeDriver:
         arguments = {name: list(map(int, values)) for name, values in arguments.items()}
         self.tensor_maps.append({"address": address, **arguments})
         words = (ctypes.c_uint64 * 16)(address, len(self.tensor_maps) - 1)
-        return SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
+        return SimpleNamespace(getPtr=lambda: ctypes.addressof(words), words=words)
+
+    def _cuTensorMapReplaceAddress(self, tensor_map, address):
+        self._current()
+        tensor_map.words[0] = address
+
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        self.thread.capture_mode, previous = mode, self.thread.capture_mode
+        return previous
+
+    def _cuMemAlloc(self, size):
+        self._current()
+        if self.capturing and not self.thread.capture_mode.name.endswith("RELAXED"):
+            raise _Refused("STREAM_CAPTURE_UNSUPPORTED")
+        return real.CUdeviceptr(self.calls["cuMemAlloc"] << 32)
 
     def arguments_of(self, tensor_map):
         """What a map in some launch's params was encoded from."""
-        return self.tensor_maps[tensor_map.opaque[1]]
+        return {**self.tensor_maps[tensor_map.opaque[1]], "address": tensor_map.opaque[0]}
 
     def _cuModuleLoadData(self, cubin):
         self.modules.append(cubin)
@@ -170,7 +185,13 @@ class FakeDriver:
         )
 
 
-_WITHOUT_RESULT = {"cuInit", "cuCtxPushCurrent", "cuFuncSetAttribute", "cuLaunchKernelEx"}
+_WITHOUT_RESULT = {
+    "cuInit",
+    "cuCtxPushCurrent",
+    "cuFuncSetAttribute",
+    "cuLaunchKernelEx",
+    "cuTensorMapReplaceAddress",
+}
 
 
 def _product_globals():

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -46,7 +47,7 @@ def fake_map(spec, address):
 
 def packer_of(fields, slots=()):
     spec = LaunchSpec(Kernel("k", "k.cubin", 0, 32, 0), (1, 1, 1), KernelParams, fields, False)
-    return make_packer(spec, slots, fake_map)
+    return make_packer(spec, slots, lambda spec: partial(fake_map, spec))
 
 
 @st.composite
