@@ -95,7 +95,9 @@ def single_prefill_with_kv_cache(
     Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2.
     """
     if not (
-        custom_mask is packed_custom_mask is rope_scale is rope_theta is kv_cache_sf is None
+        custom_mask is packed_custom_mask is None
+        and rope_scale is rope_theta is None
+        and kv_cache_sf is None
         and use_fp16_qk_reduction is False
         and pos_encoding_mode == "NONE"
     ):
