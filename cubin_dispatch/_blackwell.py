@@ -16,7 +16,6 @@ from ._problem import Device, Problem
 from .selectors._trtllm import Selector, leaves_lse_unfilled, shape_of
 from .selectors._trtllm_index import TrtllmIndex
 
-UNTESTED = "they match FlashInfer's launches, but have not run on hardware"
 _KV_TILE_64 = "TRTLLM_GEN_ENABLE_TILE_SIZE_KV64"  # FlashInfer's experimental switch
 
 

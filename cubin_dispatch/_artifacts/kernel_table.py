@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from cubin_dispatch._artifacts import files, settings
@@ -51,7 +51,10 @@ class KernelTable:
         """The numbers of the rows that have these values in these columns."""
         numbers: Iterable[int] = range(len(self))
         for name, value in wanted.items():
-            cells = self.column(name)
+            cells: Sequence[object] = self._codes.get(name) or self.column(name)
+            if name in self._codes:
+                distinct = self._values[name]
+                value = distinct.index(value) if value in distinct else None
             numbers = [number for number in numbers if cells[number] == value]
         return list(numbers)
 

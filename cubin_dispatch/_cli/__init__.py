@@ -18,6 +18,7 @@ _COMMANDS = {
     "verify": "hash everything in the cache",
     "gc": "remove what is no longer needed",
     "export": "copy cached bundles to a directory that can serve as a mirror",
+    "explain": "show the kernel that a call or a model gets, or why there is none",
     "doctor": "report on the GPU, the driver and the cache, and what can run here",
     "pack": "make a pinned bundle of a directory of cubins",
     "demo": "verify the shipped kernels, and show or run one decode step",

@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from cubin_dispatch import __version__
+from cubin_dispatch._abi import trtllm_gen
 from cubin_dispatch._artifacts import locations, open_bundle, settings
 from cubin_dispatch._artifacts.inventory import Holding, take_inventory
 from cubin_dispatch._artifacts.store import Store
 from cubin_dispatch._cli import output
 from cubin_dispatch._cli.list import describe_holding
-from cubin_dispatch._errors import CubinDispatchError
+from cubin_dispatch._errors import CubinDispatchError, FetchError
+
+_BLACKWELL_STATUS = "this family matches FlashInfer's launches, and has not run on hardware"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
     with _offline():
         report["bundles"] = [{**h._asdict(), "problem": _check_embedded(h)} for h in holdings]
         report["driver"], report["gpus"] = _describe_gpus()
+    report["blackwell"] = _BLACKWELL_STATUS
     report["can_run"] = any(gpu["problem"] is None for gpu in report["gpus"])
     if args.json:
         output.print_json(report)
@@ -102,6 +106,10 @@ def _try_loading(gpu: Any) -> str | None:
         family = family_for(gpu.device.arch)
         for kernel, params_bytes in list(family.preloadable())[:1]:
             gpu.load(family.bundle, kernel, params_bytes)
+    except FetchError as error:
+        if gpu.device.arch in trtllm_gen.ARCHS and trtllm_gen.BUNDLE in str(error):
+            return f"{trtllm_gen.BUNDLE} is not here yet; a first call or `cubin-fetch get` gets it"
+        return str(error)
     except CubinDispatchError as error:
         return str(error)
     return None
@@ -125,6 +133,7 @@ def _print_report(report: dict[str, Any], holdings: list[Holding]) -> None:
             "cache",
             f"{cache['directory']}, {access}, {output.format_bytes(cache['free_bytes'])} free",
         ),
+        ("Blackwell", report["blackwell"]),
         ("downloads", f"off ({settings.OFFLINE})" if report["offline"] else "on"),
         ("mirrors", ", ".join(report["mirrors"]) or "none"),
         *(

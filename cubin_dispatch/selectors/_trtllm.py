@@ -52,7 +52,7 @@ def shape_of(problem: Problem, sm_count: int, allows_kv_tile_64: bool) -> Shape:
         num_kv_heads=problem.num_kv_heads,
         head_dim_qk=problem.key.width,
         head_dim_v=problem.value.width,
-        tokens_per_page=0 if problem.kv_offsets else problem.tokens_per_page,
+        tokens_per_page=problem.tokens_per_page if problem.page_table or problem.sparse_rows else 0,
         causal=problem.causal,
         window=NO_WINDOW
         if problem.window_left is None

@@ -26,13 +26,17 @@ def _refusal(what: str, advice: str) -> UnsupportedProblemError:
 
 
 def _check_features(problem: Problem) -> None:
+    for given in problem.input_scales:
+        if given and given.source:
+            raise _refusal(given.source.name, "Fold it into the softmax scale or the output's")
+    is_unpaged = not (problem.page_table or problem.sparse_rows)
+    lacks_offsets = (is_unpaged or not problem.kv_lens) and not problem.kv_offsets
+    if lacks_offsets or (problem.phase == Phase.PREFILL and not problem.q_offsets):
+        raise _refusal(f"{problem.query.name} without offsets", "Call prefill_ragged instead")
     for field in dataclasses.fields(problem):
         value = getattr(problem, field.name)
         if field.name not in _HONOURED and field.default not in (dataclasses.MISSING, value):
             raise _refusal(getattr(value, "name", field.name), "Leave it out")
-    for scale in (problem.qk_scale, problem.out_scale):
-        if isinstance(scale.source, Operand) and math.prod(scale.source.shape) > 1:
-            raise _refusal(f"a {scale.source.name} for each head", "Pass one for all heads")
     if not problem.causal and problem.window_left is not None:
         raise _refusal("window_left without causal attention", "Pass one or the other")
     if problem.batch_size > _MAX_REQUESTS:
@@ -130,7 +134,7 @@ def check_problem(problem: Problem) -> None:
     _require_contiguous(problem.out_scales.scales if problem.out_scales else None)
     if problem.phase == Phase.MLA:
         _check_mla(problem)
-    elif problem.kv_offsets and problem.follows_flashinfer:
+    elif not problem.page_table and problem.follows_flashinfer:
         _require_widths(problem, _RAGGED_WIDTHS)
         if problem.out.dtype.itemsize == 1:
             raise _refusal(f"out in {problem.out.dtype} for ragged prefill", "Make it bf16 or fp16")
