@@ -69,6 +69,7 @@ class FakeDriver:
         self.calls = Counter()
         self.modules, self.functions, self.tensor_maps, self.launches = [], [], [], []
         self.capturing = set()
+        self.max_active_clusters, self.occupancy_queries = 0, []
         self.thread = _Thread()
 
     def __getattr__(self, name):
@@ -161,6 +162,16 @@ class FakeDriver:
 
     def _cuFuncSetAttribute(self, function, which, value):
         function.attributes[which.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
+
+    def _cuOccupancyMaxActiveClusters(self, function, config):
+        self._current()
+        shape = config.attrs[0].value.clusterDim
+        if shape.x > 8 and not function.attributes.get("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"):
+            raise _Refused("INVALID_CLUSTER_SIZE")
+        grid = [config.gridDimX, config.gridDimY, config.gridDimZ]
+        query = {"kernel": function.name, "grid": grid, "cluster": [shape.x, shape.y, shape.z]}
+        self.occupancy_queries.append({**query, "answer": self.max_active_clusters})
+        return self.max_active_clusters
 
     def _cuLaunchKernelEx(self, config, function, arguments, extra):
         if function.context != self._current():

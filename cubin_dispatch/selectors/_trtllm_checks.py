@@ -101,7 +101,8 @@ def _check_sparse(problem: Problem, rows: Operand) -> None:
 def _check_mla(problem: Problem) -> None:
     _require_widths(problem, ((512, 512),) if problem.window_cache else _MLA_WIDTHS)
     if problem.out.dtype != DType.BF16:
-        raise _refusal(f"out in {problem.out.dtype} for MLA", "Make it bf16")
+        what = f"query in {problem.query.dtype} with out in {problem.out.dtype} for MLA"
+        raise _refusal(what, "The query can be bf16 or e4m3, and out is bf16")
     if problem.sparse_rows:
         _check_sparse(problem, problem.sparse_rows)
     elif table := problem.page_table:

@@ -37,6 +37,8 @@ def _variations(shape: Shape, problem: Problem) -> Iterator[tuple[str, Mapping[A
     if shape.phase != Phase.MLA:
         widths = _nearest((64, 80, 128, 256, 512), shape.head_dim_qk)
         yield "head_dim", {x: vary(head_dim_qk=x, head_dim_v=x) for x in widths}
+    else:
+        yield "kv_lora_rank (latent_dim)", {512: vary(head_dim_qk=576, head_dim_v=512)}
     yield "the dtype of out (out_dtype)", {x: vary(types=types._replace(out=x)) for x in _DTYPES}
     yield (
         f"the dtype of {query}, {cache} and out",

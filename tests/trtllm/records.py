@@ -27,10 +27,6 @@ def load_records():
         return list(map(json.loads, lines))
 
 
-def find_record(record_id):
-    return next(record for record in load_records() if record["id"] == record_id)
-
-
 class Replay:
     """A record's arguments, as meta tensors that lie at made-up addresses."""
 
