@@ -10,7 +10,7 @@ from dataclasses import replace
 from . import __version__
 from ._abi import companions, trtllm_gen
 from ._artifacts import catalog, open_bundle
-from ._errors import IntegrityError
+from ._errors import IntegrityError, UnsupportedProblemError
 from ._launch import Kernel, LaunchSpec, Selection
 from ._problem import Device, Problem
 from .selectors._trtllm import Selector, leaves_lse_unfilled, shape_of
@@ -51,6 +51,11 @@ class Blackwell:
         self._companions = companion_kernels(arch)
 
     def select(self, problem: Problem, device: Device) -> Selection:
+        if problem.parts:
+            raise UnsupportedProblemError(
+                f"Merging {problem.value.name} has kernels only for sm_90, and this GPU is "
+                f"sm_{device.arch}. Weight each part by exp2 of its LSE in torch instead."
+            )
         if 0 in (problem.batch_size, problem.group_size):
             return Selection(launches=())
         if count_clusters := device.count_clusters:

@@ -12,7 +12,7 @@ from ._artifacts import Bundle, open_bundle
 from ._errors import IntegrityError, UnsupportedProblemError
 from ._launch import Kernel, Selection
 from ._problem import Device, Phase, Problem
-from .selectors import _hopper_decode
+from .selectors import _hopper_decode, _hopper_merge
 from .selectors._hopper_index import HopperIndex
 from .selectors._hopper_operands import check_features
 
@@ -51,6 +51,8 @@ class _Hopper:
             raise _no_kernels_for(90, archs)
 
     def select(self, problem: Problem, device: Device) -> Selection:
+        if problem.parts:
+            return _hopper_merge.select(problem, problem.parts, self._index)
         check_features(problem)
         if problem.phase != Phase.DECODE:
             raise UnsupportedProblemError(

@@ -34,6 +34,7 @@ class Phase(enum.IntEnum):
     DECODE = 0
     PREFILL = 1
     MLA = 2  # decode with one KV head, whose V is the first columns of K
+    MERGE = 3  # of partial results; query, key and value are all the first one's output
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,17 @@ class SageScales:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """What a merge has beside the first part's output."""
+
+    count: int  # with the first
+    first_lse: Operand
+    rest: Operand  # [tokens, parts, heads, width]
+    rest_lse: Operand
+    token_mask: Operand | None = None  # a byte each; 0: write nothing
+
+
+@dataclass(frozen=True)
 class Problem:
     """One attention call, checked for consistency. A family refuses what it cannot honour.
 
@@ -146,6 +158,7 @@ class Problem:
     kv_scales: tuple[Operand, Operand] | None = None  # of an NVFP4 cache, with its axes
     out_scales: OutScales | None = None
     sage: SageScales | None = None
+    parts: Parts | None = None
     pdl: bool = True
 
     # A family that is exact and balances its own work can ignore the rest.

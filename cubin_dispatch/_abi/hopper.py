@@ -53,6 +53,14 @@ class KernelParams(ctypes.Structure):
         ("table_request_stride", c_int64),
         ("table_v_offset", c_int64),  # from a request's K entries to its V entries
         ("draft_mask_token_stride", c_int64),
+        # The parts of a merge. The first one's output is `value`.
+        ("first_lse", _declared_as("const float*")),
+        ("rest", _declared_as("const uint8_t*")),
+        ("rest_lse", _declared_as("const float*")),
+        ("token_mask", _declared_as("const uint8_t*")),
+        *((f"first_lse_{axis}_stride", c_int64) for axis in ("token", "head")),
+        *((f"rest_{axis}_bytes", c_int64) for axis in ("token", "part", "head")),
+        *((f"rest_lse_{axis}_stride", c_int64) for axis in ("token", "part", "head")),
         ("q_dtype", _declared_as("DType", c_int32)),
         ("out_dtype", _declared_as("DType", c_int32)),
         ("batch_size", c_int32),
@@ -75,6 +83,9 @@ class KernelParams(ctypes.Structure):
         ("record_bytes", c_uint32),  # of scratch, for each CTA
         ("merge_cost", c_float),  # of merging one helper's record, in KV tiles
         ("prefetch_tiles", c_int32),
+        # Merge
+        ("num_parts", c_int32),
+        ("num_heads", c_uint32),
     )
 
 
@@ -83,6 +94,7 @@ LAYOUT_ID = layout_id(KernelParams, _REVISION)
 
 class Phase(enum.IntEnum):
     DECODE = 0
+    MERGE = 3
 
 
 class Mask(enum.IntEnum):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from .decode import DECODE_VARIANTS
+from .merge import MERGE_VARIANTS
 
 
 class Variant(Protocol):
@@ -25,4 +26,5 @@ class Variant(Protocol):
 
 VARIANTS: list[Variant] = [
     *DECODE_VARIANTS,
+    *MERGE_VARIANTS,
 ]

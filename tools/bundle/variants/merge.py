@@ -1,0 +1,45 @@
+"""The cubins that merge partial attention results."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cubin_dispatch._problem import DType
+from cubin_dispatch.selectors._hopper_merge import ROW_LANES, key_for
+
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class MergeVariant:
+    dtype: DType
+
+    source = "merge.cu"
+
+    @property
+    def name(self) -> str:
+        return f"merge_{self.dtype}"
+
+    @property
+    def macros(self) -> dict[str, object]:
+        return {
+            "KERNEL_NAME": self.name,
+            "DTYPE": f"k{self.dtype.name.capitalize()}",
+            "THREADS": _THREADS,
+            "ROW_LANES": ROW_LANES,
+        }
+
+    def index_rows(self) -> Iterator[dict[str, Any]]:
+        yield {
+            "name": self.name,
+            "file": f"{self.name}.cubin",
+            "arch": "sm_90a",
+            "key": key_for(self.dtype),
+            "kv_dtype": str(self.dtype),
+            "head_dims": list(range(16, 513, 16)),
+            "threads": _THREADS,
+            "shared_bytes": 0,
+        }
+
+
+MERGE_VARIANTS = [MergeVariant(DType.BF16), MergeVariant(DType.FP16)]
