@@ -8,14 +8,12 @@ from cubin_dispatch._errors import InvalidArgumentError
 CHECKSUMS = "checksums.txt"
 
 _LINE = re.compile(r"([0-9a-fA-F]{64})[ \t]+\*?(.+)")
-_PLAIN_NAME = re.compile(r"\w[\w.+-]{0,254}", re.ASCII)
+_CLEAN_BYTES = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.+-/ \n"
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f\\]|^[A-Za-z]:")
 
 
 def is_safe_name(name: str) -> bool:
     """Whether `name` can only mean a file inside the bundle's directory."""
-    if _PLAIN_NAME.fullmatch(name):
-        return True
     return (
         len(name) <= 1024
         and name.isprintable()
@@ -28,6 +26,34 @@ def is_safe_name(name: str) -> bool:
 
 def parse_checksums(data: bytes, origin: str = CHECKSUMS) -> dict[str, str]:
     """File name to lower-case SHA-256, in the listed order."""
+    digests = _parse_in_bulk(data) or _parse_by_line(data, origin)
+    if not digests:
+        raise InvalidArgumentError(f"{origin} lists no files.")
+    for name in digests:
+        while "/" in name:
+            name = name.rpartition("/")[0]
+            if name in digests or name == CHECKSUMS:
+                raise InvalidArgumentError(f"{origin} uses {name} as a file and as a directory.")
+    return digests
+
+
+def _parse_in_bulk(data: bytes) -> dict[str, str] | None:
+    """None unless the list is clean. Every start reads NVIDIA's 13,000 lines, so this pays."""
+    if data.translate(None, _CLEAN_BYTES) or not data.endswith(b"\n"):
+        return None
+    lines = data.decode().split("\n")[:-1]
+    digests = {line[66:]: line[:64] for line in lines if line[64:66] == "  "}
+    unusual = (name for name in digests if "/" in name or not 2 < len(name) < 256 or " " in name)
+    is_clean = (
+        len(digests) == len(lines)
+        and CHECKSUMS not in digests
+        and not "".join(digests.values()).encode().translate(None, b"0123456789abcdef")
+        and all(" " not in name and is_safe_name(name) for name in unusual)
+    )
+    return digests if is_clean else None
+
+
+def _parse_by_line(data: bytes, origin: str) -> dict[str, str]:
     digests: dict[str, str] = {}
     lines = text.decode(data, origin).replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for number, line in enumerate(lines, 1):
@@ -49,12 +75,6 @@ def parse_checksums(data: bytes, origin: str = CHECKSUMS) -> dict[str, str]:
         # `sha256sum * > checksums.txt` can list the list, whose true digest is the pin.
         if name != CHECKSUMS and digests.setdefault(name, digest) != digest:
             raise InvalidArgumentError(f"{origin}, line {number}: {name} has two digests.")
-    if not digests:
-        raise InvalidArgumentError(f"{origin} lists no files.")
-    for name in digests:
-        while name := name.rpartition("/")[0]:
-            if name in digests or name == CHECKSUMS:
-                raise InvalidArgumentError(f"{origin} uses {name} as a file and as a directory.")
     return digests
 
 

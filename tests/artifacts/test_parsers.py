@@ -126,6 +126,16 @@ def test_no_listed_name_leaves_the_bundle(data):
             assert len(bytes.fromhex(digest)) == 32
 
 
+@given(st.lists(st.tuples(st.sampled_from([A, B, A.upper(), A[1:]]), st.text("a./ ")), max_size=3))
+def test_clean_lists_are_read_by_the_same_rules_as_others(entries):
+    def outcome(line_end):
+        data = "".join(f"{digest}  {name}{line_end}" for digest, name in entries).encode()
+        with contextlib.suppress(InvalidArgumentError):
+            return parse_checksums(data)
+
+    assert outcome("\n") == outcome("\r\n")
+
+
 @given(st.text(min_size=1).filter(lambda name: name == name.strip().lstrip("*")))
 def test_safe_names_survive_a_round_trip(name):
     if is_safe_name(name):
