@@ -1,17 +1,16 @@
 """One file on its way in: bounded, and hashed as it arrives."""
 
+import contextlib
 import hashlib
 import io
-import threading
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cubin_dispatch._artifacts.sources.base import FEW_ATTEMPTS, Source, SourceError
 
-# Few downloads may be large at once, or a server that answers every request with an endless
-# body would cost the size limit once for each thread.
-_LARGE_BYTES = 8 << 20
-_large_downloads = threading.BoundedSemaphore(4)
+# Large bodies of unknown size go one at a time, or a server that answers every request with an
+# endless one would cost the size limit once for each thread.
+_LARGE_BYTES = 4 << 20
 
 
 class Failure(NamedTuple):
@@ -52,22 +51,25 @@ class Download:
         if total_bytes > self.max_bytes:
             raise too_large(self.max_bytes)
 
-    def extend(self, chunks: Iterable[bytes]) -> None:
-        is_large = False
-        try:
+    def extend(self, chunks: Iterable[bytes], *, is_open_ended: bool = False) -> None:
+        with contextlib.ExitStack() as held:
             for chunk in chunks:
                 if self.size + len(chunk) > self.max_bytes:
-                    raise too_large(self.max_bytes, is_endless=True)
-                if self.size > _LARGE_BYTES and self._source and isinstance(self._file, io.FileIO):
-                    is_large = is_large or _large_downloads.acquire()
+                    raise self._give_up_on_source()
+                if is_open_ended and self.size > _LARGE_BYTES and self._source:
+                    is_open_ended = False
+                    held.enter_context(self._source.large_download)
                     self._source.check_outage()
                 self._hasher.update(chunk)
                 self.size += len(chunk)
                 while chunk:  # a disk that is nearly full takes only a part
                     chunk = chunk[self._file.write(chunk) :]
-        finally:
-            if is_large:
-                _large_downloads.release()
+
+    def _give_up_on_source(self) -> SourceError:
+        error = too_large(self.max_bytes, is_endless=True)
+        if self._source:
+            self._source.begin_outage(error)  # now, before the next large body is let in
+        return error
 
     def complete_from(self, sources: Sequence[Source], failures: list[Failure]) -> bool:
         """Try each source until the digest is right, and add to `failures` why others failed."""

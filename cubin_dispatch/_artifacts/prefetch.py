@@ -146,7 +146,9 @@ def _fetch_missing(
 
 def _summarise(errors: dict[str, CubinDispatchError], absent: Sequence[str]) -> Exception:
     shown = [errors[name] for name in absent if name in errors][:3]
-    message = "\n".join(map(str, shown))
+    # Places and advice repeat from file to file.
+    lines = "\n".join(map(str, shown)).split("\n")
+    message = "\n".join(dict.fromkeys(lines))
     if len(absent) > len(shown):
         message += f"\n{len(absent) - len(shown):,} more files are missing."
     return type(shown[0])(message)

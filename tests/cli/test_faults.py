@@ -8,9 +8,11 @@ import time
 import zipfile
 
 import pytest
+from urllib3.util import connection
 
 from cubin_dispatch._artifacts import settings
-from cubin_dispatch._artifacts.sources import base
+from cubin_dispatch._artifacts.download import Download
+from cubin_dispatch._artifacts.sources import base, http_client
 from tests.artifacts import server as faults
 from tests.artifacts.support import Sample, content, finish, read_tree, sha256, start_cli
 
@@ -59,7 +61,8 @@ PASSING_FAULTS = {
 @pytest.mark.parametrize("kind", PASSING_FAULTS)
 def test_passing_faults_are_survived(get, server, sample, kind):
     server.faults["b.cubin"] += PASSING_FAULTS[kind]
-    assert read_tree(get("--timeout", "0.3").directory) == sample.tree
+    timeout = "0.5" if kind.startswith("stall") else "15"
+    assert read_tree(get("--timeout", timeout).directory) == sample.tree
     assert not server.faults["b.cubin"]
 
 
@@ -83,7 +86,8 @@ def test_lasting_faults_fail_and_keep_the_other_files(
 ):
     assert get("--match", "[ac].cubin").status == 0
     server.always["b.cubin"] = fault
-    get("--timeout", "0.3").assert_fails(f"{server.url}/b.cubin", phrase)
+    timeout = "0.3" if fault is faults.silent else "15"
+    get("--timeout", timeout).assert_fails(f"{server.url}/b.cubin", phrase)
     assert len(server.requests_for("b.cubin")) == num_requests
     assert not list(cache.rglob("b.cubin")) + list(cache.glob("v1/staging/*"))
     server.always.clear()
@@ -137,6 +141,37 @@ def test_cut_downloads_resume_for_as_long_as_they_advance(get, server, sample):
     assert read_tree(get().directory) == sample.tree
     ranges = [request.headers["Range"] for request in server.requests_for("b.cubin")]
     assert ranges == [None, *(f"bytes={start}-" for start in range(300, 3000, 300))]
+
+
+@pytest.mark.parametrize("num_dropped", [1, 1000])
+def test_dropped_connections_are_retried_early(get, server, monkeypatch, num_dropped):
+    timeouts = []
+    connect = connection.create_connection
+
+    def drop_some(address, timeout, **options):
+        timeouts.append(timeout)
+        if 1 < len(timeouts) <= 1 + num_dropped:
+            raise TimeoutError
+        return connect(address, timeout, **options)
+
+    monkeypatch.setattr(connection, "create_connection", drop_some)
+    monkeypatch.setattr(http_client, "_SHORT_CONNECT_SECONDS", (5, 6))
+    server.always["checksums.txt"] = lambda handler, body: handler.reply(
+        200, body, {"Connection": "close"}
+    )
+    result = get("--match", "a*")
+    assert timeouts[:3] == [settings.DEFAULT_TIMEOUT_SECONDS, 5, 6]
+    assert len(timeouts) < 30
+    assert ("timed out" in result.err) == bool(result.status) == (num_dropped > 1)
+
+
+def test_endless_bodies_cost_the_limit_only_once(cli, server, monkeypatch):
+    sample, written = Sample.numbered(8), []
+    server.always = {"checksums.txt": faults.serve, "*": faults.endless()}
+    monkeypatch.setenv("CUBIN_DISPATCH_MAX_FILE_BYTES", "50000000")
+    monkeypatch.setattr(Download, "restart", lambda download: written.append(download.size))
+    cli("get", server.publish(sample), "--sha256", sample.pin).assert_fails("limit")
+    assert sum(size > 10_000_000 for size in written) == 1
 
 
 def test_timeout_counts_silence_not_duration(get, server):

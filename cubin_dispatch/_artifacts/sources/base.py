@@ -1,5 +1,6 @@
 """What every source has in common: how it fails, and when to try it again."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -66,6 +67,7 @@ class Source:
     def __init__(self, label: str, options: FetchOptions) -> None:
         self.label = label
         self.options = options
+        self.large_download = threading.Lock()  # see download.py
         self._failed_files = 0
         self._outage: SourceError | None = None
         self._outage_ends = 0.0

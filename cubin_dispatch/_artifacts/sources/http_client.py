@@ -6,6 +6,7 @@ It uses urllib3 directly, because requests spends more time on a small file than
 import contextlib
 import email.utils
 import logging
+import math
 import os
 import re
 import ssl
@@ -26,6 +27,7 @@ from cubin_dispatch._errors import InvalidArgumentError
 
 Response = urllib3.BaseHTTPResponse
 
+_SHORT_CONNECT_SECONDS = (0.1, 0.1, 0.2, 0.4)
 _MAX_REDIRECTS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PASSING_REFUSALS = (403, 408, 425, 429)  # content networks answer 403 under load
@@ -45,7 +47,7 @@ class HttpClient:
                 logging.getLogger(name).addFilter(lambda line: url.query not in line.getMessage())
         self._mutex = threading.Lock()
         self._pools: dict[Origin, urllib3.HTTPConnectionPool] = {}
-        self._has_answered = False
+        self._first_answer_seconds: float | None = None
 
     @contextlib.contextmanager
     def get(self, url: Url, headers: dict[str, str]) -> Iterator[Response]:
@@ -83,23 +85,41 @@ class HttpClient:
         headers = {"User-Agent": f"cubin-dispatch/{__version__}", **headers}
         if authorization := self._authorizations.get(url.origin):
             headers["Authorization"] = authorization
-        try:
-            pool = self._pool(url.origin)
-            is_forwarded = pool.proxy is not None and url.origin.scheme == "http"
-            response = pool.urlopen(
-                "GET",
-                f"{url.origin}{url.target()}" if is_forwarded else url.target(),
-                headers=headers,
-                retries=False,
-                redirect=False,
-                assert_same_host=False,
-                preload_content=False,
-                decode_content=False,
-            )
-        except _NETWORK_ERRORS as error:
-            raise self._network_error(error) from None
-        self._has_answered = True
-        return response
+        pool = self._pool(url.origin)
+        is_plain = url.origin.scheme == "http"
+        target = f"{url.origin}{url.target()}" if is_plain and pool.proxy else url.target()
+        read_seconds = self._options.timeout_seconds
+        connect_timeouts = self._connect_timeouts() if is_plain else [read_seconds]
+        while True:
+            start = time.monotonic()
+            try:
+                response = pool.urlopen(
+                    "GET",
+                    target,
+                    headers=headers,
+                    timeout=urllib3.Timeout(connect=connect_timeouts.pop(0), read=read_seconds),
+                    retries=False,
+                    redirect=False,
+                    assert_same_host=False,
+                    preload_content=False,
+                    decode_content=False,
+                )
+            except _NETWORK_ERRORS as error:
+                if type(error) is exceptions.ConnectTimeoutError and connect_timeouts:
+                    continue
+                raise self._network_error(error) from None
+            if self._first_answer_seconds is None:
+                self._first_answer_seconds = time.monotonic() - start
+            return response
+
+    def _connect_timeouts(self) -> list[float]:
+        """Short ones first, if the server is known to be quick.
+
+        A small server, such as `python -m http.server`, drops connections that come in a burst,
+        and the kernel would wait a second or more to try each again.
+        """
+        full, quick = self._options.timeout_seconds, self._first_answer_seconds or math.inf
+        return [each for each in _SHORT_CONNECT_SECONDS if 2 * quick < each < full] + [full]
 
     def _pool(self, origin: Origin) -> urllib3.HTTPConnectionPool:
         if origin not in self._pools:
@@ -130,7 +150,7 @@ class HttpClient:
         if isinstance(error, exceptions.ProxyError):
             cause = f"proxy: {cause}"
         is_unreachable = isinstance(error, exceptions.ConnectTimeoutError | exceptions.ProxyError)
-        if is_unreachable and not self._has_answered:
+        if is_unreachable and self._first_answer_seconds is None:
             return SourceError(cause, attempts=FEW_ATTEMPTS, is_outage=True)
         return SourceError(cause, attempts=ATTEMPTS)
 
@@ -183,7 +203,7 @@ def _open_pool(origin: Origin, options: FetchOptions) -> urllib3.HTTPConnectionP
         )
     else:
         manager = urllib3.PoolManager()
-    pool_options: dict[str, object] = {"maxsize": options.jobs, "timeout": options.timeout_seconds}
+    pool_options: dict[str, object] = {"maxsize": options.jobs}
     if origin.scheme == "https":
         pool_options["ssl_context"] = context
     return manager.connection_from_url(str(origin), pool_options)

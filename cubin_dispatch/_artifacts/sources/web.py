@@ -54,9 +54,9 @@ class WebSource(Source):
                     raise SourceError("the server sent another range", attempts=ATTEMPTS)
             download.expect(download.size + (response.length_remaining or 0))
             body = self._client.read_body(response)
-            if encoding in ("gzip", "x-gzip"):
+            if is_gzip := encoding in ("gzip", "x-gzip"):
                 body = inflate(body, GZIP, ATTEMPTS)
-            download.extend(body)
+            download.extend(body, is_open_ended=is_gzip or response.length_remaining is None)
 
 
 class _SecondGuess(WebSource):
