@@ -1,14 +1,13 @@
 """A pinned bundle at run time, from which only verified bytes can be read."""
 
-import contextlib
 import functools
-import hashlib
 import os
 from typing import TYPE_CHECKING
 
 from cubin_dispatch._artifacts import catalog, files, settings
 from cubin_dispatch._artifacts.checksums import CHECKSUMS, parse_checksums
 from cubin_dispatch._artifacts.manifest import Manifest
+from cubin_dispatch._artifacts.store import Store
 from cubin_dispatch._errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -73,12 +72,12 @@ class Bundle:
         return self.digests[file_name]
 
     def _read(self, name: str, digest: str, max_bytes: int) -> bytes:
-        with contextlib.suppress(OSError):
-            path = f"{catalog.embedded_directory(self.manifest)}/{name}"
-            data = files.read_bytes(path, max_bytes)
-            if hashlib.sha256(data).hexdigest() == digest:
-                return data
-        return self._fetcher().read(name, digest, max_bytes)
+        embedded = catalog.embedded_directory(self.manifest)
+        data = files.read_if_intact(f"{embedded}/{name}", digest, max_bytes)
+        if data is None:
+            cached = Store().bundle_directory(self.sha256)
+            data = files.read_if_intact(f"{cached}/{name}", digest, max_bytes)
+        return self._fetcher().read(name, digest, max_bytes) if data is None else data
 
     def _fetcher(self) -> "Fetcher":
         """Kept for its connections, until the settings change or the process forks."""

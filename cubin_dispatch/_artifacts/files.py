@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 CHUNK_BYTES = 256 << 10
 
 
-def read_chunks(path: str) -> Iterator[bytes]:
+def read_chunks(path: str, chunk_bytes: int = CHUNK_BYTES) -> Iterator[bytes]:
     # Without O_NONBLOCK, opening a pipe would wait for a writer.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -18,7 +18,7 @@ def read_chunks(path: str) -> Iterator[bytes]:
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "not a regular file", path)
         left = status.st_size
-        while left and (chunk := os.read(descriptor, min(left, CHUNK_BYTES))):
+        while left and (chunk := os.read(descriptor, min(left, chunk_bytes))):
             left -= len(chunk)
             yield chunk
     finally:
@@ -28,7 +28,15 @@ def read_chunks(path: str) -> Iterator[bytes]:
 def read_bytes(path: str, max_bytes: int) -> bytes:
     if os.stat(path).st_size > max_bytes:
         raise OSError(errno.EFBIG, f"larger than the limit of {max_bytes:,} bytes", path)
-    return b"".join(read_chunks(path))
+    return b"".join(read_chunks(path, max_bytes))
+
+
+def read_if_intact(path: str, digest: str, max_bytes: int) -> bytes | None:
+    with contextlib.suppress(OSError):
+        data = read_bytes(path, max_bytes)
+        if hashlib.sha256(data).hexdigest() == digest:
+            return data
+    return None
 
 
 def hash_file(path: str) -> str:

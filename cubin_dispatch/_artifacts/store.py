@@ -88,9 +88,8 @@ class Store:
     def digests(self, pin: str) -> dict[str, str] | None:
         """The bundle's list, or None if it is missing or damaged."""
         path = f"{self.bundle_directory(pin)}/{CHECKSUMS}"
-        with contextlib.suppress(OSError, InvalidArgumentError):
-            data = files.read_bytes(path, settings.MAX_LIST_BYTES)
-            if hashlib.sha256(data).hexdigest() == pin:
+        with contextlib.suppress(InvalidArgumentError):
+            if data := files.read_if_intact(path, pin, settings.MAX_LIST_BYTES):
                 return parse_checksums(data)
         return None
 
