@@ -7,7 +7,7 @@ import argparse
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -25,8 +25,8 @@ def regex(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"{text!r}: {failure}") from None
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
+def parse_arguments(program: str, description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=program, description=description)
     for flag, subject in (("--only", "workloads"), ("--impl", "implementations")):
         parser.add_argument(
             flag, type=regex, default="", metavar="REGEX", help=f"the {subject} to run"
@@ -78,15 +78,19 @@ def progress_line(row: Measurement) -> str:
     return f"{label}{row.microseconds:9.1f} us  error {row.error:.1e}"
 
 
-def main() -> int:
-    arguments = parse_arguments()
+def run(
+    arguments: argparse.Namespace,
+    rows: Iterator[Measurement],
+    sections: Callable[[Results], dict[str, str]],
+    floor_of: Callable[[], float | None] = read_floor,
+) -> int:
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU, and torch finds none.")
     if arguments.json:
         arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    results = Results(torch.cuda.get_device_name(), {}, read_floor())
+    results = Results(torch.cuda.get_device_name(), {}, floor_of())
     try:
-        for row in measurements(arguments):
+        for row in rows:
             results.measurements.append(row)
             print(progress_line(row), flush=True)
     finally:
@@ -96,7 +100,7 @@ def main() -> int:
             results.save(arguments.json)
     if not results.measurements:
         sys.exit("Nothing matches --only and --impl. The extra-* shapes also need --extra.")
-    for text in (*tables.sections(results).values(), tables.setup(results)):
+    for text in (*sections(results).values(), tables.setup(results)):
         print(f"\n{text}")
     for row in results.our_failures:
         print(f"FAILED {progress_line(row)}")
@@ -104,4 +108,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    arguments = parse_arguments("python -m tools.bench", __doc__)
+    sys.exit(run(arguments, measurements(arguments), tables.sections))

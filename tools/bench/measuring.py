@@ -79,9 +79,10 @@ def measure_each(
     implementations: dict[str, Prepare],
     wanted: Wanted,
     clock: Callable[[Call], float],
+    checker_type: type = Checker,
 ) -> Iterator[Measurement]:
     """`clock` must end on the last cache, which is the one that results are checked against."""
-    checker = Checker(inputs)
+    checker = checker_type(inputs)
 
     def attempt(prepare: Prepare) -> tuple[float, float] | None:
         # XQA keeps counters in the workspace, where the previous implementation left its scratch.

@@ -17,7 +17,7 @@ XQA_PAGE_SIZES = (16, 32, 64, 128)
 
 
 def flashinfer_fa2(inputs: Inputs) -> Call:
-    flashinfer = _import_flashinfer()
+    flashinfer = import_flashinfer()
     workload = inputs.workload
     page_counts = [-(-length // workload.page_size) for length in workload.kv_lens]
     problem = (
@@ -49,7 +49,7 @@ def flashinfer_xqa(inputs: Inputs) -> Call | None:
     if workload.page_size not in XQA_PAGE_SIZES:
         return None
     # On Hopper this function runs XQA.
-    decode = _import_flashinfer().decode.trtllm_batch_decode_with_kv_cache
+    decode = import_flashinfer().decode.trtllm_batch_decode_with_kv_cache
     scale = workload.softmax_scale
     longest = max(workload.kv_lens)
     mask = _causal_draft_mask(inputs) if workload.q_len > 1 else None
@@ -105,7 +105,7 @@ def flash_attention_3(inputs: Inputs, *, planned: bool = False) -> Call | None:
     )
 
 
-def _import_flashinfer() -> Any:
+def import_flashinfer() -> Any:
     os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
     return importlib.import_module("flashinfer")
 

@@ -13,13 +13,15 @@ NUM_GPU_SAMPLES = 13
 COOL_DOWN_SECONDS = 0.15
 
 
-def gpu_microseconds(call: Call, caches: Sequence[torch.Tensor]) -> float:
+def gpu_microseconds(
+    call: Call, caches: Sequence[torch.Tensor], cool_down: float = COOL_DOWN_SECONDS
+) -> float:
     """Median time per call, over replays of a graph that visits every cache in turn."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for cache in caches:
             call(cache)
-    time.sleep(COOL_DOWN_SECONDS)
+    time.sleep(cool_down)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     samples = []
     for _ in range(NUM_GPU_SAMPLES):

@@ -1,0 +1,1 @@
+"""The prefill benchmark: `python -m tools.bench.prefill`."""
