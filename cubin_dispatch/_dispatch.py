@@ -15,10 +15,11 @@ from ._arguments import TORCH_DTYPES
 from ._dry_run import Recorder, stand_in
 from ._errors import InvalidArgumentError
 from ._families import family_for
+from ._growing import make_growing_binder, without_bound
 from ._guards import layout_of, make_guard
 from ._launch import DERIVED_SLOT, Address, Bound, Number, Selection, TensorMap
 from ._pack import REMEMBERED_VALUES, picker
-from ._plan import make_binder, make_binder_by_bound
+from ._plan import make_binder
 from ._problem import Operand, Problem
 from ._runtime import Probe, gpu_of, raw_stream, scratch_for
 
@@ -103,12 +104,12 @@ class Prepared:
                 make_binder(selection, slots, family.bundle, target)
                 probe.load_alternatives(selection, family, target)
             target = Recorder(target.device)
-        make = partial(make_binder, slots=slots, bundle=family.bundle, target=target)
-        if selection.for_bound and problem.max_kv_len:
-            position = slots.index(problem.max_kv_len.slot)
-            self._bind = make_binder_by_bound(selection.for_bound, position, make)
+        if selection.for_bound and (bound := problem.max_kv_len):
+            select = selection.for_bound
+            self._bind = make_growing_binder(select, bound.slot, slots, family.bundle, target)
+            self.bound = without_bound(self.bound, slots.index(bound.slot))  # type: ignore[method-assign, assignment]
         else:
-            self._bind = make(selection)
+            self._bind = make_binder(selection, slots, family.bundle, target)
         own_workspace_bytes = selection.workspace_bytes if makes_workspace else 0
         self._derived_offset = own_workspace_bytes + -own_workspace_bytes % 16
         self._scratch_bytes = self._derived_offset + selection.derived_bytes

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import getitem, itemgetter
-from typing import Any
+from typing import Any, cast
 
 from ._errors import InvalidArgumentError, UnsupportedProblemError
 from ._launch import Address, LaunchSpec, Number, TensorMap
@@ -111,6 +111,16 @@ def _fields_of(params_type: type[ctypes.Structure]) -> dict[str, tuple[int, int,
         name: (start := getattr(params_type, name).offset, start + ctypes.sizeof(ctype), ctype)
         for name, ctype, *_ in params_type._fields_
     }
+
+
+def number_field(spec: LaunchSpec, name: str) -> tuple[int, int, Callable[[Any], bytes]]:
+    """Where a Number starts and ends in the params, and how a value for it is encoded."""
+    (start, end, ctype), number = (
+        _fields_of(spec.params_type)[name],
+        cast(Number, spec.fields[name]),
+    )
+    layout = _field_format(ctype)
+    return start, end, partial(_encode_number, layout, number.name, factor=number.factor)
 
 
 def picker(positions: Sequence[int]) -> Callable[[Any], Any]:

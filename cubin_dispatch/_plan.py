@@ -1,6 +1,5 @@
 """A selection made ready to run: kernels loaded, and params packed as far as they can be."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -13,10 +12,8 @@ from ._problem import Device
 # Takes a call's addresses and numbers, and a stream handle.
 Binder = Callable[[tuple[Any, ...], int], Bound]
 
-_REMEMBERED_BOUNDS = 16  # all layers of a step have the same, or one of a few
-
 # Launches of one call pass results on through scratch that threads on one stream may share.
-_sequence = threading.Lock()
+sequence_lock = threading.Lock()
 
 
 class Target(Protocol):
@@ -32,15 +29,22 @@ class Target(Protocol):
     def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Launcher: ...
 
 
-def make_binder(
+def load_launches(
     selection: Selection, slots: Sequence[int], bundle: Bundle, target: Target
-) -> Binder:
-    """The binder takes the contents of `slots`, in that order."""
+) -> tuple[list[Callable[[tuple[Any, ...]], bytes]], list[Launcher]]:
+    """For each launch, what packs its params from the contents of `slots`, and what takes them."""
     packers = [make_packer(spec, slots, target.map_encoder) for spec in selection.launches]
     launchers = [target.launcher(bundle, spec) for spec in selection.launches]
     for spec in selection.launches:
         (spec.kernel.bundle or bundle).note_use(spec.kernel.file)
+    return packers, launchers
 
+
+def make_binder(
+    selection: Selection, slots: Sequence[int], bundle: Bundle, target: Target
+) -> Binder:
+    """The binder takes the contents of `slots`, in that order."""
+    packers, launchers = load_launches(selection, slots, bundle, target)
     if len(launchers) == 1:
         (pack,), (launcher,) = packers, launchers
         return lambda values, stream: launcher(pack(values), stream)
@@ -50,26 +54,10 @@ def make_binder(
         steps = [step(pack(values), stream) for step, pack in zip(launchers, packers, strict=True)]
 
         def launch_all() -> None:
-            with _sequence:
+            with sequence_lock:
                 for launch in steps:
                     launch()
 
         return launch_all
 
     return bind
-
-
-def make_binder_by_bound(
-    select: Callable[[int], Selection], position: int, make: Callable[[Selection], Binder]
-) -> Binder:
-    """For a selection that changes now and then as the value at `position` grows."""
-    by_selection: dict[int, Binder] = {}
-
-    @functools.lru_cache(maxsize=_REMEMBERED_BOUNDS)
-    def binder_for(bound: int) -> Binder:
-        selection = select(int(bound))
-        if id(selection) not in by_selection:
-            by_selection[id(selection)] = make(selection)
-        return by_selection[id(selection)]
-
-    return lambda values, stream: binder_for(values[position])(values, stream)
