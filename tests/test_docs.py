@@ -6,6 +6,7 @@ import pytest
 import cubin_dispatch
 from tests.calls import trtllm_decode, xqa_decode
 from tests.examples import PAGES, ROOT, run_examples
+from tests.trtllm.calls import CONTEXT, MLA, RAGGED
 
 
 def words_in_code_on_the_api_page():
@@ -20,7 +21,9 @@ def test_examples_launch_in_a_dry_run(page):
     assert launches
 
 
-@pytest.mark.parametrize("function", [cubin_dispatch.decode, trtllm_decode, xqa_decode])
+@pytest.mark.parametrize(
+    "function", [cubin_dispatch.decode, trtllm_decode, xqa_decode, CONTEXT, MLA, RAGGED]
+)
 def test_every_argument_is_documented(function):
     assert inspect.signature(function).parameters.keys() <= words_in_code_on_the_api_page()
 

@@ -12,12 +12,6 @@ from tests.gpu.graphs import captured
 from tests.trtllm.calls import CONTEXT, DECODE, MLA, RAGGED
 
 
-@pytest.fixture(autouse=True)
-def kernels(request, needs_gpu):
-    if torch.cuda.get_device_capability()[0] == 10:
-        request.getfixturevalue("trtllm_bundle")
-
-
 def new_case(kv_lens, **shape):
     """NVIDIA's kernels read whole tiles, so unused slots and table entries must be harmless."""
     page_size = shape.setdefault("page_size", 32)
