@@ -74,6 +74,10 @@ def _launch_attributes(spec: LaunchSpec) -> list[Any]:
     return attributes
 
 
+def _pointer_to(params: bytearray) -> Any:
+    return ctypes.pointer(ctypes.c_char.from_buffer(params))
+
+
 class _ConfigsByStream(dict[int, Any]):
     """Filling a launch configuration takes longer than the launch. None changes once made."""
 
@@ -243,8 +247,9 @@ class Gpu:
         configs, context = _ConfigsByStream(spec), int(self._context)
         current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
 
-        def bind(params: bytes, stream: int) -> Bound:
-            config, pointer = configs[stream], ctypes.c_char_p(params)
+        def bind(params: bytes | bytearray, stream: int) -> Bound:
+            config = configs[stream]
+            pointer = ctypes.c_char_p(params) if isinstance(params, bytes) else _pointer_to(params)
             arguments = ctypes.addressof(pointer)  # serves as the array of one argument pointer
 
             def launch(keep_alive: object = pointer) -> None:

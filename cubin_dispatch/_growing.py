@@ -29,20 +29,15 @@ class _Variant:
             for name, value in spec.fields.items()
             if isinstance(value, Number) and value.slot == slot
         )
-        self._start, self._end, self.encode_bound = number_field(spec, name)
+        start, end, self.encode_bound = number_field(spec, name)
+        self._field = slice(start, end)
 
-    def bind(self, values: tuple[Any, ...], stream: int) -> Callable[[bytes], None]:
-        packed, main = [pack(values) for pack in self._packers], self._main
-        steps = [bind(params, stream) for bind, params in zip(self._launchers, packed, strict=True)]
-        before, bind_main, after = steps[:main], self._launchers[main], steps[main + 1 :]
-        head, tail = packed[main][: self._start], packed[main][self._end :]
-
-        def launch_with(bound: bytes) -> None:
-            with sequence_lock:
-                for launch in (*before, bind_main(head + bound + tail, stream), *after):
-                    launch()
-
-        return launch_with
+    def bind(self, values: tuple[Any, ...], stream: int) -> tuple[memoryview, list[Bound]]:
+        """Where the bound goes, and the launches, which read it from there each time."""
+        packed: list[Any] = [pack(values) for pack in self._packers]
+        params = packed[self._main] = bytearray(packed[self._main])
+        steps = [bind(each, stream) for bind, each in zip(self._launchers, packed, strict=True)]
+        return memoryview(params)[self._field], steps
 
 
 def make_growing_binder(
@@ -63,13 +58,17 @@ def make_growing_binder(
         return variants[id(selection)], variants[id(selection)].encode_bound(bound)
 
     def bind(values: tuple[Any, ...], stream: int) -> Callable[[int], None]:
-        by_variant: dict[_Variant, Callable[[bytes], None]] = {}
+        by_variant: dict[_Variant, tuple[memoryview, list[Bound]]] = {}
 
         def launch_with(bound: int) -> None:
             variant, encoded = variant_for(bound)
             if variant not in by_variant:
                 by_variant[variant] = variant.bind(values, stream)
-            by_variant[variant](encoded)
+            field, steps = by_variant[variant]
+            with sequence_lock:  # the driver has its own copy by the time a launch returns
+                field[:] = encoded
+                for launch in steps:
+                    launch()
 
         return launch_with
 
