@@ -19,8 +19,9 @@ from ._growing import make_growing_binder, without_bound
 from ._guards import layout_of, make_guard
 from ._launch import DERIVED_SLOT, Address, Bound, Number, Selection, TensorMap
 from ._pack import REMEMBERED_VALUES, picker
+from ._patch import make_patching_binder
 from ._plan import make_binder
-from ._problem import Operand, Problem
+from ._problem import Operand, Phase, Problem
 from ._runtime import Probe, gpu_of, raw_stream, scratch_for
 
 Options = tuple[Any, ...]
@@ -104,10 +105,14 @@ class Prepared:
                 make_binder(selection, slots, family.bundle, target)
                 probe.load_alternatives(selection, family, target)
             target = Recorder(target.device)
+        self._remembers_launches = True
         if selection.for_bound and (bound := problem.max_kv_len):
             select = selection.for_bound
             self._bind = make_growing_binder(select, bound.slot, slots, family.bundle, target)
             self.bound = without_bound(self.bound, slots.index(bound.slot))  # type: ignore[method-assign, assignment]
+        elif self._gpu and problem.phase == Phase.PREFILL and len(selection.launches) == 1:
+            self._bind = make_patching_binder(selection, slots, _STREAM, family.bundle, self._gpu)
+            self._remembers_launches = False
         else:
             self._bind = make_binder(selection, slots, family.bundle, target)
         own_workspace_bytes = selection.workspace_bytes if makes_workspace else 0
@@ -173,7 +178,7 @@ class Prepared:
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
             start = scratch.data_ptr()
         fresh = self._bind((*values, start, start + self._derived_offset), stream), scratch
-        if shares:
+        if shares and self._remembers_launches:
             if len(self._bound) >= REMEMBERED_VALUES:
                 self._bound.clear()
             self._bound[values] = fresh

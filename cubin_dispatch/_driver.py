@@ -74,7 +74,7 @@ def _launch_attributes(spec: LaunchSpec) -> list[Any]:
     return attributes
 
 
-def _pointer_to(params: bytearray) -> Any:
+def _pointer_to(params: bytearray | memoryview) -> Any:
     return ctypes.pointer(ctypes.c_char.from_buffer(params))
 
 
@@ -177,6 +177,10 @@ class Gpu:
 
         return encode
 
+    def map_mover(self, location: int) -> Callable[[int], Any]:
+        """Points the encoded map at `location` to another address. It returns `(status,)`."""
+        return functools.partial(cuda.cuTensorMapReplaceAddress, cuda.CUtensorMap(_ptr=location))
+
     def encode_tensor_map(self, spec: TensorMap, address: int) -> Any:
         rank = len(spec.dims)
         with self._made_current():
@@ -247,7 +251,7 @@ class Gpu:
         configs, context = _ConfigsByStream(spec), int(self._context)
         current_context, launch_kernel = cuda.cuCtxGetCurrent, cuda.cuLaunchKernelEx
 
-        def bind(params: bytes | bytearray, stream: int) -> Bound:
+        def bind(params: bytes | bytearray | memoryview, stream: int) -> Bound:
             config = configs[stream]
             pointer = ctypes.c_char_p(params) if isinstance(params, bytes) else _pointer_to(params)
             arguments = ctypes.addressof(pointer)  # serves as the array of one argument pointer

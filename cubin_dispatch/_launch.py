@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 Dim3 = tuple[int, int, int]
 Bound = Callable[[], None]  # a launch with nothing left to decide; it can be made many times
-Launcher = Callable[[bytes | bytearray, int], Bound]  # takes params and a stream handle
+# Takes params and a stream handle. Mutable params are read at each launch.
+Launcher = Callable[[bytes | bytearray | memoryview, int], Bound]
 
 DERIVED_SLOT = -2  # the address of a selection's `derived_bytes`
 

@@ -136,7 +136,7 @@ class FakeDriver:
 
     def _cuTensorMapReplaceAddress(self, tensor_map, address):
         self._current()
-        tensor_map.words[0] = address
+        ctypes.c_uint64.from_address(tensor_map.getPtr()).value = address
 
     def _cuThreadExchangeStreamCaptureMode(self, mode):
         self.thread.capture_mode, previous = mode, self.thread.capture_mode
