@@ -64,7 +64,7 @@ class Recorder:
         pass
 
     def launcher(self, bundle: Bundle, spec: LaunchSpec) -> Launcher:
-        def record(packed: bytes | bytearray) -> None:
+        def record(packed: bytes | bytearray | memoryview) -> None:
             params, kernel = spec.params_type.from_buffer_copy(packed), spec.kernel
             maps = {
                 name: _describe_map(value, getattr(params, name).opaque[0])
