@@ -12,7 +12,7 @@ from ._artifacts import Bundle, open_bundle
 from ._errors import IntegrityError, UnsupportedProblemError
 from ._launch import Kernel, Selection
 from ._problem import Device, Phase, Problem
-from .selectors import _hopper_decode, _hopper_merge
+from .selectors import _hopper_decode, _hopper_merge, _hopper_mla
 from .selectors._hopper_index import HopperIndex
 from .selectors._hopper_operands import check_features
 
@@ -54,6 +54,8 @@ class _Hopper:
         if problem.parts:
             return _hopper_merge.select(problem, problem.parts, self._index)
         check_features(problem)
+        if problem.phase == Phase.MLA:
+            return _hopper_mla.select(problem, device, self._index)
         if problem.phase != Phase.DECODE:
             raise UnsupportedProblemError(
                 f"There are no sm_90 {problem.phase.name.lower()} kernels in this bundle."

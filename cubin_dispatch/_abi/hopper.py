@@ -25,6 +25,7 @@ class KernelParams(ctypes.Structure):
     _fields_ = _padded(
         ("k_map", TensorMapBytes),
         ("v_map", TensorMapBytes),
+        ("q_map", TensorMapBytes),
         ("query", _declared_as("const void*")),
         ("key", _declared_as("const uint8_t*")),
         ("value", _declared_as("const uint8_t*")),
@@ -94,6 +95,7 @@ LAYOUT_ID = layout_id(KernelParams, _REVISION)
 
 class Phase(enum.IntEnum):
     DECODE = 0
+    MLA = 2
     MERGE = 3
 
 
@@ -101,6 +103,7 @@ class Mask(enum.IntEnum):
     CAUSAL = 0
     WINDOW = 1
     DRAFT = 2
+    LISTED = 7  # each query token names its cache rows
 
 
 DYNAMIC_PAGE = 15  # as tokens_per_page_log2: the kernel takes the page size from its params

@@ -57,6 +57,12 @@ __device__ inline void barrier_arrive_after_copies(Barrier& barrier) {
       : "memory");
 }
 
+// Holds the barrier's phase open until those calls have landed, without counting as an arrival.
+__device__ inline void barrier_await_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
+}
+
 __device__ inline void barrier_wait(Barrier& barrier, uint32_t parity) {
   uint32_t done;
   do {
@@ -70,9 +76,55 @@ __device__ inline void barrier_wait(Barrier& barrier, uint32_t parity) {
   } while (!done);
 }
 
+// Like barrier_wait, but only looks.
+__device__ inline bool barrier_has_passed(Barrier& barrier, uint32_t parity) {
+  uint32_t done;
+  asm volatile(
+      "{ .reg .pred p;"
+      "  mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+      "  selp.u32 %0, 1, 0, p; }"
+      : "=r"(done)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return done;
+}
+
+// Has no branch, so it may stand between wgmma instructions.
+__device__ inline void barrier_arrive_if(bool condition, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+          shared_address(&barrier)),
+      "r"(static_cast<int>(condition))
+      : "memory");
+}
+
 template <int kId, int kThreads>
 __device__ inline void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
+// Clusters. A launch without them has clusters of one CTA.
+
+__device__ inline int cluster_size() {
+  int size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
+// Orders no memory but that of barriers, after fence_barrier_init.
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Arrives on the same barrier of the cluster's CTA number `cta`.
+__device__ inline void barrier_arrive_at(int cta, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 theirs;"
+      "  mapa.shared::cluster.u32 theirs, %0, %1;"
+      "  mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(shared_address(&barrier)),
+      "r"(cta)
+      : "memory");
 }
 
 // Global memory. These bypass L1, so they never see or leave a stale line.
@@ -158,6 +210,54 @@ __device__ inline void tma_prefetch_to_l2(const TensorMap& map, int4 at) {
                : "memory");
 }
 
+// Moves whole 16-byte units by TMA, without a tensor map.
+__device__ inline void copy_bytes_async(uint32_t destination, const void* source, uint32_t bytes,
+                                        Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Lets TMA see the ordinary writes to global memory that this thread can see.
+__device__ inline void fence_global_async_proxy() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+struct Coordinates5 {
+  int x, y, z, w, v;
+};
+
+__device__ inline void tma_load(uint32_t destination, const TensorMap& map, Coordinates5 at,
+                                Barrier& barrier, uint64_t l2_policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v),
+      "r"(shared_address(&barrier)), "l"(l2_policy)
+      : "memory");
+}
+
+// Writes the same place, and signals the same barrier, in both CTAs of a cluster of two.
+__device__ inline void tma_load_for_pair(uint32_t destination, const TensorMap& map,
+                                         Coordinates5 at, Barrier& barrier, uint64_t l2_policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(
+          destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v),
+      "r"(shared_address(&barrier)), "h"(uint16_t{0b11}), "l"(l2_policy)
+      : "memory");
+}
+
+__device__ inline void tma_prefetch_to_l2(const TensorMap& map, Coordinates5 at) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v)
+      : "memory");
+}
+
 // Warp-level matrices
 
 __device__ inline uint4 load_matrices(uint32_t address) {
@@ -176,6 +276,12 @@ __device__ inline uint4 load_matrices_transposed(uint32_t address) {
                : "r"(address)
                : "memory");
   return m;
+}
+
+__device__ inline void store_matrices(uint32_t address, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
 }
 
 __device__ inline uint32_t transpose_matrix(uint32_t matrix) {

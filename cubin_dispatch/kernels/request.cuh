@@ -18,7 +18,7 @@ struct Request {
   }
 };
 
-__device__ inline Request read_request(const KernelParams& p, int index) {
+__device__ inline Request read_request(const KernelParams& p, int index, int kv_capacity) {
   const int kv_len = load_coherent(p.kv_lens + index);
   int q_start = index * p.max_q_len, q_len = p.max_q_len;
   if (p.q_offsets) {
@@ -27,8 +27,12 @@ __device__ inline Request read_request(const KernelParams& p, int index) {
     q_start = min(max(start, 0), p.num_q_tokens);
     q_len = min(max(end, q_start), p.num_q_tokens) - q_start;
   }
-  const bool corrupt = kv_len < 0 || kv_len > p.kv_capacity || q_len > p.max_q_len;
-  return {index, q_start, min(q_len, p.max_q_len), min(max(kv_len, 0), p.kv_capacity), corrupt};
+  const bool corrupt = kv_len < 0 || kv_len > kv_capacity || q_len > p.max_q_len;
+  return {index, q_start, min(q_len, p.max_q_len), min(max(kv_len, 0), kv_capacity), corrupt};
+}
+
+__device__ inline Request read_request(const KernelParams& p, int index) {
+  return read_request(p, index, p.kv_capacity);
 }
 
 __device__ inline Request broadcast(const Request& mine, int lane) {

@@ -7,10 +7,21 @@
 // `panel_stride` matters to a transposed operand that is wider than one panel. Adding
 // (bytes / 16) to the result moves its start.
 template <int kPanelBytes>
-__device__ inline uint64_t matrix_descriptor(uint32_t address, uint32_t panel_stride = 16) {
-  constexpr uint64_t kSwizzle = kPanelBytes == 128 ? 1 : 2, kGroupStride = 8 * kPanelBytes;
+__device__ inline uint64_t matrix_descriptor(uint32_t address, uint32_t panel_stride = 16,
+                                             uint64_t group_stride = 8 * kPanelBytes) {
+  constexpr uint64_t kSwizzle = kPanelBytes == 128 ? 1 : 2;
   const uint32_t low = (address & 0x3ffff) >> 4 | panel_stride >> 4 << 16;
-  return kSwizzle << 62 | kGroupStride >> 4 << 32 | low;
+  return kSwizzle << 62 | group_stride >> 4 << 32 | low;
+}
+
+// Describes one instruction's operand without a swizzle: [eight rows][2][8][16 bytes].
+__device__ inline uint64_t plain_matrix_descriptor(uint32_t address) {
+  return uint64_t{256 >> 4} << 32 | 128 >> 4 << 16 | (address & 0x3ffff) >> 4;
+}
+
+// The same as adding bytes / 16, without a 64-bit carry between two wgmma instructions.
+__device__ inline uint64_t moved(uint64_t descriptor, uint32_t bytes) {
+  return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
 }
 
 // Orders earlier register writes before the wgmma instructions that follow.

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from .decode import DECODE_VARIANTS
 from .merge import MERGE_VARIANTS
+from .mla import MLA_VARIANTS
 
 
 class Variant(Protocol):
@@ -27,4 +28,5 @@ class Variant(Protocol):
 VARIANTS: list[Variant] = [
     *DECODE_VARIANTS,
     *MERGE_VARIANTS,
+    *MLA_VARIANTS,
 ]

@@ -57,7 +57,7 @@ class DecodeVariant:
         is_fp8 = self.kv_dtype == DType.E4M3
         narrower = max((dim for dim in _HEAD_DIMS if dim < self.head_dim), default=0)
         for q_dtype in (DType.BF16, DType.FP16, DType.E4M3) if is_fp8 else (self.kv_dtype,):
-            for mask in Mask:
+            for mask in (Mask.CAUSAL, Mask.WINDOW, Mask.DRAFT):
                 key = KEY.pack(
                     phase=Phase.DECODE,
                     mask=mask,

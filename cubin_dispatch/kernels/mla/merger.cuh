@@ -1,0 +1,149 @@
+// A CTA of the grid's second layer: merges its patch of a request that was split.
+//
+// It waits only for CTAs of the first layer, which the GPU starts earlier and which wait for no
+// other cluster, so the wait ends even when the grid is not resident all at once.
+#pragma once
+#include "mla/rows.cuh"
+#include "mla/schedule.cuh"
+
+// Enough for one row of as many pieces as there can be ranks, and for the share of 64 rows that
+// falls to a merger with any smaller number of pieces.
+constexpr int kMergedRows = kMaxRanks;
+static_assert(kMergedRows >= 2 * kTileRows + 2);
+
+struct MergerShared {
+  uint4 chunks[kMergedRows * (kLatentDim / 8 + 1)];  // of eight columns; by piece, then by row
+  float weights[kMergedRows];                        // by row, then by piece
+  uint16_t* destination[kTileRows];
+  Barrier landed;
+};
+static_assert(sizeof(MergerShared) <= kSharedBytes);
+
+// Whole rows, or some columns of one row.
+struct Patch {
+  int first_row, rows, first_column, row_chunks_log2;
+
+  __device__ Patch(const PieceRecords& records, int live_rows, int merger) {
+    const int parts_log2 = records.column_parts_log2();
+    const int band = merger >> parts_log2, bands = records.num_mergers() >> parts_log2;
+    first_row = band * live_rows / bands;
+    rows = (band + 1) * live_rows / bands - first_row;
+    row_chunks_log2 = 31 - __clz(kLatentDim / 8) - parts_log2;
+    first_column = (merger - (band << parts_log2)) * 8 << row_chunks_log2;
+  }
+
+  __device__ int chunks() const { return rows << row_chunks_log2; }
+
+  // The padding puts the same chunk of different pieces in different banks.
+  __device__ int start_of(int piece) const { return piece * (chunks() + 1); }
+};
+
+template <class Combine>
+__device__ inline float across_lanes(float value, int lanes, Combine combine) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// Finds how much each piece counts in each row. More pieces mean fewer rows, and more lanes a row.
+__device__ inline void weigh_pieces(const KernelParams& p, const Piece& piece, const Patch& patch,
+                                    MergerShared& smem) {
+  constexpr int kPerLane = (kMaxRanks + 31) / 32;
+  const PieceRecords records(p, piece);
+  const int lanes_log2 = records.num_pieces() <= 4 * kPerLane ? 2 : 5, lanes = 1 << lanes_log2;
+  const int row = threadIdx.x >> lanes_log2, first = threadIdx.x & (lanes - 1);
+  const int num_pieces = row < patch.rows ? records.num_pieces() : 0;
+  float weights[kPerLane], top = kLowestLogit, sum = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int mine = first + i * lanes;
+    weights[i] = minus_infinity();
+    if (mine < num_pieces) {
+      weights[i] = __ldcg(records.lse_of(piece.first_rank + mine, patch.first_row + row));
+    }
+  }
+#pragma unroll
+  for (float lse : weights) top = fmaxf(top, lse);
+  top = across_lanes(top, lanes, [](float a, float b) { return fmaxf(a, b); });
+#pragma unroll
+  for (float& weight : weights) sum += weight = fast_exp2(weight - top);
+  sum = across_lanes(sum, lanes, [](float a, float b) { return a + b; });
+  if (first >= num_pieces) return;
+  const bool writes_lse = first == 0 && patch.first_column == 0;
+  const float factor = finish_row(p, piece.request, patch.first_row + row, top, sum, writes_lse);
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int mine = first + i * lanes;
+    if (mine < num_pieces) smem.weights[row * num_pieces + mine] = weights[i] * factor;
+  }
+  if (first == 0) smem.destination[row] = output_row(p, piece.request, patch.first_row + row);
+}
+
+// A thread sums one chunk, or with few chunks, some pieces of one. The order is fixed, so that
+// results repeat bit for bit.
+__device__ inline void mix_pieces(const Patch& patch, int num_pieces, const MergerShared& smem) {
+  const int lanes_log2 = min(max(__clz(patch.chunks() - 1) - 24, 0), 5), lanes = 1 << lanes_log2;
+  const int first = threadIdx.x & (lanes - 1);
+#pragma unroll 1
+  for (int round = 0; round < patch.chunks(); round += kThreads >> lanes_log2) {
+    const int wanted = round + (threadIdx.x >> lanes_log2), chunk = min(wanted, patch.chunks() - 1);
+    const int row = chunk >> patch.row_chunks_log2;
+    float sums[8] = {};
+#pragma unroll 2
+    for (int i = first; i < num_pieces; i += lanes) {
+      const uint4 eight = smem.chunks[patch.start_of(i) + chunk];
+      const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
+      const float weight = smem.weights[row * num_pieces + i];
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        sums[2 * pair] += weight * __uint_as_float(pairs[pair] << 16);
+        sums[2 * pair + 1] += weight * __uint_as_float(pairs[pair] & 0xffff0000u);
+      }
+    }
+#pragma unroll 1
+    for (int distance = 1; distance < lanes; distance *= 2) {
+#pragma unroll
+      for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    }
+    const auto pair = [&](int i) { return pack_pair<DType::kBf16>(sums[i], sums[i + 1]); };
+    if (first == 0 && wanted == chunk) {
+      auto* destination = reinterpret_cast<uint4*>(smem.destination[row] + patch.first_column);
+      __stwb(destination + chunk - (row << patch.row_chunks_log2),
+             uint4{pair(0), pair(2), pair(4), pair(6)});
+    }
+  }
+}
+
+__device__ inline void run_merger(const KernelParams& p, MergerShared& smem) {
+  wait_for_previous_grid();
+  Piece piece;
+  if (!Schedule(p).next(piece)) return;
+  const PieceRecords records(p, piece);
+  const int merger = blockIdx.y - piece.first_rank - 1;
+  if (merger < 0 || merger >= records.num_mergers()) return;
+  const Patch patch(records, live_rows(p, piece.request), merger);
+  if (threadIdx.x == 0) {
+    barrier_init(smem.landed, records.num_pieces());
+    fence_barrier_init();
+  }
+  __syncthreads();
+
+  // The pieces are dealt over all warps, since a warp starts its lanes' copies one by one.
+  const int mine = lane_index() * (kThreads / 32) + threadIdx.x / 32;
+  if (mine < records.num_pieces()) {
+    const int rank = piece.first_rank + mine;
+    records.claim(rank);
+    fence_global_async_proxy();
+    barrier_arrive_expecting(smem.landed, 16 * patch.chunks());
+    copy_bytes_async(shared_address(smem.chunks + patch.start_of(mine)),
+                     records.row_of(rank, patch.first_row) + patch.first_column,
+                     16 * patch.chunks(), smem.landed);
+  }
+  __syncthreads();
+  weigh_pieces(p, piece, patch, smem);
+  __syncthreads();
+  barrier_wait(smem.landed, 0);
+  mix_pieces(patch, records.num_pieces(), smem);
+}

@@ -1,0 +1,165 @@
+// The scorer warpgroup: finds the pieces, scores each tile, and tells how a piece ends.
+#pragma once
+#include "mla/loader.cuh"
+#include "mla/rows.cuh"
+#include "mla/schedule.cuh"
+#include "mla/weights.cuh"
+
+// The panel of the next tile's Q K^T after which an accumulator is told of a tile's weights; -1 is
+// at once. Told at once, it finishes early and leaves the tensor cores idle during the next
+// softmax, which costs about 15%. With 8 bits the accumulators are the slower side.
+__device__ constexpr int handover_panel(int half) { return kIsFp8 ? -1 : kPanels - 2 + half; }
+
+// Holds back a tile's weights from the accumulators until the tensor cores will want the work.
+class Handover {
+ public:
+  __device__ explicit Handover(Shared& shared) : smem(shared) {}
+
+  __device__ void hold(int stage) {
+    slot = stage;
+    __syncwarp();
+    holding = lane_index() == 0;
+    reached_panel(-1);
+  }
+
+  __device__ void reached_panel(int panel) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (panel == handover_panel(half)) barrier_arrive_if(holding, smem.scored[half][slot]);
+    }
+  }
+
+  __device__ void release_if(bool condition) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (handover_panel(half) < 0) continue;
+      barrier_arrive_if(holding && condition, smem.scored[half][slot]);
+    }
+    holding &= !condition;
+  }
+
+ private:
+  Shared& smem;
+  int slot = 0;
+  bool holding = false;
+};
+
+// `has_landed` spares the waits, which would leave gaps between the products.
+__device__ inline void multiply_keys(Logits& logits, const Query& query, const StageCursor& ring,
+                                     bool has_landed, Handover& handover) {
+  const uint32_t stage = warp_uniform(ring.address());
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+    if (panel == 0 || panel == kHalfPanels) {
+      if (!has_landed) {
+        if (panel == 0) handover.release_if(!barrier_has_passed(ring.full(0), ring.lap_parity));
+        barrier_wait(ring.full(panel != 0), ring.lap_parity);
+      }
+      if (kSparse && (panel == 0 || !has_landed)) fence_async_proxy();
+      wgmma_fence();
+    }
+    query.multiply(logits, ring.smem, stage, panel);
+    if (panel == kHalfPanels - 1 || panel == kPanels - 1) wgmma_commit();
+    handover.reached_panel(panel);
+  }
+  wgmma_wait<0>();
+  pin_registers(logits);
+}
+
+__device__ inline void end_piece(const KernelParams& p, const Piece& piece, const Softmax& softmax,
+                                 float (&factors)[kTileRows]) {
+  float sum[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    sum[i] = softmax.sum[i] + __shfl_xor_sync(kAllLanes, softmax.sum[i], 1);
+    sum[i] += __shfl_xor_sync(kAllLanes, sum[i], 2);
+  }
+  if (lane_index() % 4 >= 2) return;
+  const int i = lane_index() % 2, row = row_of_thread(i);
+  Partial total = {i ? softmax.reference[1] : softmax.reference[0], i ? sum[1] : sum[0], {1}};
+  if (piece.request.corrupt) total.sum = not_a_number();
+  if (row >= live_rows(p, piece.request)) return;
+  if (piece.is_split()) {
+    *PieceRecords(p, piece).lse_of(blockIdx.y, row) = total.lse();
+    factors[row] = total.normalised(1).x;
+  } else {
+    factors[row] = finish_row(p, piece.request, row, total.max, total.sum, true);
+  }
+}
+
+// Runs on one warp. The slot is free: the accumulators have taken a later piece's ending.
+__device__ inline void post_piece(const KernelParams& p, Shared& smem, Progress progress,
+                                  uint32_t number) {
+  Schedule schedule(p, progress);
+  Piece piece = {{-1}};
+  schedule.next(piece);
+  __syncwarp();
+  // Every lane stores: a branch here would cost the tile loop its uniform registers.
+  smem.pieces[number % kQueuedPieces] = piece;
+  smem.progress = schedule;
+  __syncwarp();
+  barrier_arrive_if(lane_index() == 0, smem.posted[number % kQueuedPieces]);
+}
+
+__device__ inline void run_scorer(const KernelParams& p, Shared& smem) {
+  StageCursor ring(smem);
+  const bool schedules = warp_uniform(warp_in_group()) == 0;
+  if (warp_uniform(warp_in_group()) == 1 && p.prefetch_tiles) warm_l2(p);
+  __syncwarp();
+  wait_for_previous_grid();
+  if (schedules) {
+    const Progress start = Schedule(p);
+#pragma unroll 1
+    for (int number = 0; number < kPiecesAhead; ++number) {
+      post_piece(p, smem, number ? smem.progress : start, number);
+    }
+  }
+  const float signed_scale = read_scale(p.qk_scale, p.qk_scale_tensor) * kLog2E;
+  // A scale of zero would turn the -inf of a hidden key into NaN.
+  const float scale_log2 = signed_scale == 0 ? 1e-37f : fabsf(signed_scale);
+
+  for (uint32_t number = 0;; ++number) {
+    const Piece& piece = smem.wait_for_piece(number);
+    if (warp_uniform(piece.request.index) < 0) return;
+    for (int half = 0; half < 2; ++half) barrier_wait(ring.full(half), ring.lap_parity);
+    const Query query(smem, ring.address(), live_rows(p, piece.request), signed_scale < 0);
+    barrier_arrive_if(lane_index() < 2, ring.scored(lane_index() % 2));
+    ring.advance();
+
+    Softmax softmax;
+    Handover handover(smem);
+    bool has_landed = false;
+    const int end_tile = warp_uniform(piece.end_tile);
+    const int first_masked_tile = warp_uniform((piece.request.position_of(0) + 1) / kTileKeys);
+#pragma unroll 1
+    for (int tile = warp_uniform(piece.first_tile); tile < end_tile; ++tile) {
+      Logits logits;
+      multiply_keys(logits, query, ring, has_landed, handover);
+      if constexpr (kSparse) {
+        if (const uint64_t gathered = smem.gathered_keys[ring.slot]; ~gathered) {
+          hide_keys(logits, 0, gathered);
+          hide_keys(logits, 1, gathered);
+        }
+      } else if (tile >= first_masked_tile) {
+        mask_causally(p, piece.request, tile * kTileKeys, logits);
+        clear_values_from(smem.stages[ring.slot], piece.request.kv_len - tile * kTileKeys);
+      }
+      const int slot = ring.slot;
+      ring.advance();
+      has_landed = __all_sync(kAllLanes, barrier_has_passed(ring.full(0), ring.lap_parity) &
+                                             barrier_has_passed(ring.full(1), ring.lap_parity));
+      softmax.update(logits, scale_log2, smem.shrink[slot]);
+      // No warp may overwrite the stage while another's products still read it.
+      sync_threads<kAmongScorers, kGroupThreads>();
+      store_weights(shared_address(&smem.stages[slot]), logits);
+      handover.hold(slot);
+    }
+    handover.release_if(true);
+    const RingCursor<1> ending{smem.ending_barriers, 0, number % 2};
+    ending.wait_until_free();
+    end_piece(p, piece, softmax, smem.final_factors);
+    __syncwarp();
+    barrier_arrive_if(lane_index() == 0, ending.full());
+    if (schedules) post_piece(p, smem, smem.progress, number + kPiecesAhead);
+  }
+}
