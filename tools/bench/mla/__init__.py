@@ -1,0 +1,1 @@
+"""The MLA benchmark: `python -m tools.bench.mla`."""
