@@ -12,11 +12,16 @@ from ._artifacts import Bundle, open_bundle
 from ._errors import IntegrityError, UnsupportedProblemError
 from ._launch import Kernel, Selection
 from ._problem import Device, Phase, Problem
-from .selectors import _hopper_decode, _hopper_merge, _hopper_mla
+from .selectors import _hopper_decode, _hopper_merge, _hopper_mla, _hopper_prefill
 from .selectors._hopper_index import HopperIndex
 from .selectors._hopper_operands import check_features
 
 HOPPER_INDEX_FORMAT = 1
+_HOPPER_SELECTORS = {
+    Phase.DECODE: _hopper_decode.select,
+    Phase.PREFILL: _hopper_prefill.select,
+    Phase.MLA: _hopper_mla.select,
+}
 
 
 class Family(Protocol):
@@ -54,13 +59,7 @@ class _Hopper:
         if problem.parts:
             return _hopper_merge.select(problem, problem.parts, self._index)
         check_features(problem)
-        if problem.phase == Phase.MLA:
-            return _hopper_mla.select(problem, device, self._index)
-        if problem.phase != Phase.DECODE:
-            raise UnsupportedProblemError(
-                f"There are no sm_90 {problem.phase.name.lower()} kernels in this bundle."
-            )
-        return _hopper_decode.select(problem, device, self._index)
+        return _HOPPER_SELECTORS[problem.phase](problem, device, self._index)
 
     def preloadable(self) -> Iterable[tuple[Kernel, int]]:
         size = ctypes.sizeof(hopper.KernelParams)

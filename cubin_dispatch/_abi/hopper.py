@@ -39,6 +39,13 @@ class KernelParams(ctypes.Structure):
         ("qk_scale_tensor", _declared_as("const float*")),  # multiplies qk_scale
         ("out_scale_tensor", _declared_as("const float*")),  # multiplies out_scale
         ("scratch", _declared_as("uint8_t*")),
+        ("kv_offsets", _declared_as("const int32_t*")),
+        ("softmax_stats", _declared_as("float*")),
+        ("q_scale_tensor", _declared_as("const float*")),  # these three may have one value a head
+        ("k_scale_tensor", _declared_as("const float*")),
+        ("v_scale_tensor", _declared_as("const float*")),
+        ("stats_token_stride", c_int64),
+        ("stats_head_stride", c_int64),
         ("q_token_stride", c_int64),
         ("q_head_stride", c_int64),
         ("out_token_stride", c_int64),
@@ -77,6 +84,25 @@ class KernelParams(ctypes.Structure):
         ("qk_scale", c_float),
         ("out_scale", c_float),
         ("soft_cap", c_float),  # 0: off
+        # Prefill
+        ("q_scale", c_float),
+        ("k_scale", c_float),
+        ("v_scale", c_float),
+        ("q_scale_stride", c_int32),
+        ("k_scale_stride", c_int32),
+        ("v_scale_stride", c_int32),
+        ("causal", c_int32),
+        ("chunk_mask", c_int32),  # position & chunk_mask is the chunk's first key; 0: off
+        ("alibi", c_int32),
+        ("heads_per_tile", c_int32),
+        ("inverse_heads_per_tile", c_int32),  # in 16-bit fixed point
+        ("tokens_per_tile", c_uint32),
+        ("head_tiles", c_uint32),
+        ("head_tiles_per_kv_head", c_uint32),
+        ("box_tokens", c_int32),  # 0: gather rows without TMA
+        ("key_alignment", c_int32),  # of a work's first key
+        ("l2_keys", c_uint32),  # how many keys, with their values, L2 keeps
+        # Decode
         ("heads_per_cta_log2", c_int32),
         ("row_tiles_per_cta_log2", c_int32),
         ("tile_tokens_log2", c_int32),
@@ -95,6 +121,7 @@ LAYOUT_ID = layout_id(KernelParams, _REVISION)
 
 class Phase(enum.IntEnum):
     DECODE = 0
+    PREFILL = 1
     MLA = 2
     MERGE = 3
 
@@ -103,6 +130,8 @@ class Mask(enum.IntEnum):
     CAUSAL = 0
     WINDOW = 1
     DRAFT = 2
+    NONE = 3
+    CHUNKED = 4
     LISTED = 7  # each query token names its cache rows
 
 
@@ -115,6 +144,7 @@ KEY = KeyFormat(
     q_dtype=3,
     kv_dtype=3,
     head_dim_by_16=6,
-    tile_q_log2=4,
-    tile_kv_log2=4,
+    value_dim_by_16=6,
+    tile_q_by_8=6,
+    tile_kv_by_16=5,
 )

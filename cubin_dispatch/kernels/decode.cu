@@ -42,11 +42,10 @@ __device__ inline void run_math(const KernelParams& p, Shared& smem, int warp) {
   }
 }
 
-extern "C" __global__ void __maxnreg__(kRegisters) KERNEL_NAME(const __grid_constant__ KernelParams p) {
-  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
-  Shared& smem = reinterpret_cast<Shared&>(dynamic_shared);
+extern "C" __global__ void __maxnreg__(kRegisters)
+    KERNEL_NAME(const __grid_constant__ KernelParams p) {
+  Shared& smem = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    if (shared_address(&smem) % alignof(Shared) != 0) trap();  // the swizzle depends on it
     smem.stage_barriers.init(stage_arrivals(p), kMathWarps);
     smem.work_barriers.init(1, kMathWarps);
     fence_barrier_init();
@@ -56,8 +55,7 @@ extern "C" __global__ void __maxnreg__(kRegisters) KERNEL_NAME(const __grid_cons
     }
   }
   __syncthreads();
-  // The shuffle shows the compiler that a warp never diverges here.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   if (warp >= kMathWarps) {
     run_loader(p, smem, warp == kMathWarps);
   } else {

@@ -6,7 +6,7 @@ template <int kTileRows, int kTileRowBytes>
 struct alignas(1024) KvTile {
   static constexpr int kRows = kTileRows, kRowBytes = kTileRowBytes;
   // The swizzle spans at most 128 bytes, so wider rows are stored as several panels.
-  static constexpr int kPanelBytes = kRowBytes < 128 ? kRowBytes : 128;
+  static constexpr int kPanelBytes = kRowBytes % 128 ? 64 : 128;
   static constexpr int kPanels = kRowBytes / kPanelBytes;
 
   uint8_t bytes[kPanels][kRows][kPanelBytes];

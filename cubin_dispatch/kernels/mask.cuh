@@ -15,6 +15,12 @@ struct KeyRange {
   }
 };
 
+// What the token at `position` sees under any mask but a draft mask.
+__device__ inline KeyRange keys_seen_from(const KernelParams& p, int position, int kv_len) {
+  return {max(max(position - p.window_left, position & p.chunk_mask), 0),
+          p.causal ? min(position + 1, kv_len) : kv_len};
+}
+
 // Keys outside this range may hold anything, and their pages may not exist.
 __device__ inline KeyRange keys_seen_by_any(const KernelParams& p, const Request& request) {
   return {max(request.position_of(0) - p.window_left, 0), request.kv_len};

@@ -31,19 +31,17 @@ __device__ inline void change_registers_to() {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     KERNEL_NAME(const __grid_constant__ KernelParams p) {
-  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   let_next_grid_start();  // it finds no room before this grid's CTAs leave
   if (blockIdx.z == 1) {
-    run_merger(p, reinterpret_cast<MergerShared&>(dynamic_shared));
+    run_merger(p, dynamic_shared<MergerShared>());
     return;
   }
-  Shared& smem = reinterpret_cast<Shared&>(dynamic_shared);
+  Shared& smem = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    if (shared_address(&smem) % alignof(Shared) != 0) trap();  // the swizzle depends on it
     init_barriers(smem);
   }
   sync_cluster();
-  const int group = warp_uniform(threadIdx.x / kGroupThreads);
+  const int group = uniform(threadIdx.x / kGroupThreads);
   if (group == 2) {
     change_registers_to<kScorerRegisters>();
     run_scorer(p, smem);

@@ -106,13 +106,13 @@ class PagedKv {
     if (box.needed) {
 #pragma unroll
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        tma_load(shared_address(stage.k.bytes[panel][box.row]), p.k_map,
-                 box.at(panel, box.pages.k), full, policy);
+        tma_load(shared_address(stage.k.bytes[panel][box.row]), p.k_map, box.at(panel, box.pages.k),
+                 full, policy);
       }
 #pragma unroll
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        tma_load(shared_address(stage.v.bytes[panel][box.row]), p.v_map,
-                 box.at(panel, box.pages.v), full, policy);
+        tma_load(shared_address(stage.v.bytes[panel][box.row]), p.v_map, box.at(panel, box.pages.v),
+                 full, policy);
       }
     }
     __syncwarp();

@@ -1,13 +1,8 @@
 // How a helper CTA hands its partial rows to the owner, through scratch memory.
-//
-// Scratch may hold anything at launch, so there is no counter to trust. A helper instead marks
-// its record with a 64-bit value that arithmetic cannot produce (two signalling NaNs), and the
-// owner wipes the mark once it has seen it.
 #pragma once
+#include "mark.cuh"
 #include "scheduler.cuh"
 #include "softmax.cuh"
-
-constexpr uint64_t kRecordReady = 0x7f8c5d13ffa96e27ull;
 
 // One grid row's share of scratch: a mark for each rank, then row 0 of each rank, and so on. A mark
 // is padded to 16 bytes. A row is (max, sum), padded likewise, and kWidth columns. The host
@@ -16,8 +11,8 @@ template <int kWidth>
 class Records {
  public:
   __device__ explicit Records(const KernelParams& p)
-      : marks(reinterpret_cast<float4*>(
-            p.scratch + static_cast<uint64_t>(grid_row() * gridDim.x) * p.record_bytes)) {}
+      : marks(reinterpret_cast<float4*>(p.scratch + static_cast<uint64_t>(grid_row() * gridDim.x) *
+                                                        p.record_bytes)) {}
 
   __device__ void write(int row, int column, const Partial& partial) const {
     float4* mine = my_row(row);
@@ -31,7 +26,7 @@ class Records {
   // Each warp that merges calls this first.
   __device__ void await(int num_helpers) const {
     for (int helper = threadIdx.x % 32; helper < num_helpers; helper += 32) {
-      while (load_acquire(mark_of(split_rank() + 1 + helper)) != kRecordReady) {}
+      await_mark(mark_of(split_rank() + 1 + helper));
     }
     __syncwarp();
   }

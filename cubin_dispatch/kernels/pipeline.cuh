@@ -42,3 +42,9 @@ struct RingCursor {
     advance();
   }
 };
+
+// The position after `count` slots, for code that would rather hold one number than a cursor.
+template <int kDepth>
+__device__ inline RingCursor<kDepth> cursor_at(RingBarriers<kDepth>& barriers, uint32_t count) {
+  return {barriers, static_cast<int>(count % kDepth), count / kDepth & 1};
+}

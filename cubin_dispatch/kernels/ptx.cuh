@@ -10,6 +10,26 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 __device__ inline void trap() { asm volatile("trap;"); }
 
+// True in one lane of a converged warp, in a way that lets the compiler keep TMA operands uniform.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// The swizzle of TMA and wgmma goes by address, so the alignment matters.
+template <class Shared>
+__device__ inline Shared& dynamic_shared() {
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  if (shared_address(bytes) % alignof(Shared) != 0) trap();
+  return reinterpret_cast<Shared&>(bytes);
+}
+
+__device__ constexpr int element_bytes(DType type) {
+  return type == DType::kBf16 || type == DType::kFp16 ? 2 : 1;
+}
+
 // Programmatic dependent launch. Both do nothing in an ordinary launch.
 
 __device__ inline void wait_for_previous_grid() {
@@ -98,33 +118,19 @@ __device__ inline void barrier_arrive_if(bool condition, Barrier& barrier) {
       : "memory");
 }
 
+template <int kThreads>
+__device__ inline void sync_threads_on(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ inline void arrive_on(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 template <int kId, int kThreads>
 __device__ inline void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
-}
-
-// Clusters. A launch without them has clusters of one CTA.
-
-__device__ inline int cluster_size() {
-  int size;
-  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
-  return size;
-}
-
-// Orders no memory but that of barriers, after fence_barrier_init.
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-// Arrives on the same barrier of the cluster's CTA number `cta`.
-__device__ inline void barrier_arrive_at(int cta, Barrier& barrier) {
-  asm volatile(
-      "{ .reg .b32 theirs;"
-      "  mapa.shared::cluster.u32 theirs, %0, %1;"
-      "  mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(shared_address(&barrier)),
-      "r"(cta)
-      : "memory");
 }
 
 // Global memory. These bypass L1, so they never see or leave a stale line.
@@ -165,6 +171,12 @@ __device__ inline uint64_t load_acquire(const uint64_t* address) {
 
 __device__ inline void store_release(uint64_t* address, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+__device__ inline void store_global(void* address, uint4 value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
 }
 
 // Asynchronous copies
@@ -236,18 +248,6 @@ __device__ inline void tma_load(uint32_t destination, const TensorMap& map, Coor
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v),
       "r"(shared_address(&barrier)), "l"(l2_policy)
-      : "memory");
-}
-
-// Writes the same place, and signals the same barrier, in both CTAs of a cluster of two.
-__device__ inline void tma_load_for_pair(uint32_t destination, const TensorMap& map,
-                                         Coordinates5 at, Barrier& barrier, uint64_t l2_policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(
-          destination),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v),
-      "r"(shared_address(&barrier)), "h"(uint16_t{0b11}), "l"(l2_policy)
       : "memory");
 }
 
@@ -341,6 +341,25 @@ __device__ inline uint32_t pack_pair(float low, float high) {
     }
     return pair;
   }
+}
+
+__device__ inline uint32_t pack_four_e4m3(float a, float b, float c, float d) {
+  uint32_t four;
+  asm("{ .reg .b16 low, high;"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
+__device__ inline uint32_t fp16_pair_to_bf16(uint32_t pair) {
+  float low, high;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+  return pack_pair<DType::kBf16>(low, high);
 }
 
 // Four e4m3 values as two fp16 pairs; exact.

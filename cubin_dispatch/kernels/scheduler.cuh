@@ -7,6 +7,7 @@
 // its last.
 #pragma once
 #include "request.cuh"
+#include "warp.cuh"
 
 struct TileRange {
   int begin, end;
@@ -25,15 +26,6 @@ __device__ inline int grid_row() { return blockIdx.z * gridDim.y + blockIdx.y; }
 // so the wait ends even when the grid is not resident all at once.
 __device__ inline int split_rank() { return gridDim.x - 1 - blockIdx.x; }
 
-__device__ inline int inclusive_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, distance);
-    if (threadIdx.x % 32 >= distance) value += below;
-  }
-  return value;
-}
-
 // Runs on one whole warp. Tiling::tiles_of(p, request) names the KV tiles that a request needs.
 template <class Tiling>
 class SplitScheduler {
@@ -46,8 +38,8 @@ class SplitScheduler {
     const Request again = read_clamped(next_window - 32 + threadIdx.x % 32);
     if (p.batch_size <= 32) return __all_sync(kAllLanes, again == request);
     const Tally now = count_lane();
-    return __all_sync(kAllLanes, again == request && now.units == tally.units &&
-                                     now.longest == tally.longest);
+    return __all_sync(kAllLanes,
+                      again == request && now.units == tally.units && now.longest == tally.longest);
   }
 
   __device__ void restart() {

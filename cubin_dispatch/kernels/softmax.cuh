@@ -9,8 +9,8 @@ constexpr float kLowestLogit = -3e38f;
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000u); }
 __device__ inline float not_a_number() { return __uint_as_float(0x7fffffffu); }
 
-__device__ inline float read_scale(float constant, const float* on_device) {
-  return on_device ? constant * *on_device : constant;
+__device__ inline float read_scale(float constant, const float* on_device, int64_t index = 0) {
+  return on_device ? constant * on_device[index] : constant;
 }
 
 // tanh.approx is off by up to 5e-4, which a cap of 50 would turn into 2.5% of a weight.
@@ -22,7 +22,7 @@ __device__ inline float cap_logit(float logit, float cap_log2, float inverse_cap
 // Four output columns of one row, over some of its keys, not yet normalised.
 struct Partial {
   float max = kLowestLogit;
-  float sum = 0;            // of 2^(logit - max)
+  float sum = 0;              // of 2^(logit - max)
   float4 out = {0, 0, 0, 0};  // V, weighted likewise
 
   __device__ void raise_max(float new_max) {
@@ -36,8 +36,8 @@ struct Partial {
   __device__ void add(const Partial& other) {
     const float weight = fast_exp2(other.max - max);
     sum += other.sum * weight;
-    out = {out.x + other.out.x * weight, out.y + other.out.y * weight,
-           out.z + other.out.z * weight, out.w + other.out.w * weight};
+    out = {out.x + other.out.x * weight, out.y + other.out.y * weight, out.z + other.out.z * weight,
+           out.w + other.out.w * weight};
   }
 
   template <int kCount>

@@ -7,20 +7,21 @@ from dataclasses import dataclass, replace
 
 from .._abi.hopper import KEY, KernelParams, Phase
 from .._errors import UnsupportedProblemError
-from .._launch import Address, FieldValue, Kernel, LaunchSpec, Selection
+from .._launch import FieldValue, Kernel, LaunchSpec, Selection
 from .._problem import Device, Problem
 from ._hopper_index import HEAD_DIM_STEP, HopperIndex
 from ._hopper_operands import (
     check_layouts,
-    fits_tensor_map,
     kv_capacity,
     operand_fields,
     pool_tensor_map,
+    scratch_address,
+    uses_tma,
+    workspace_bytes,
 )
 
 MATH_WARPS = 4
 _GATHER_WARPS = 4
-_SMALLEST_TMA_PAGE = 8  # one period of the swizzle
 _PREFETCH_TILES = 4  # about what DRAM delivers to an SM between two launches
 _LINE_BYTES = 128
 _SM_SHARED_BYTES = 228 << 10
@@ -28,7 +29,6 @@ _CTA_RESERVED_BYTES = 1 << 10
 # Below this much K and V, latency matters more than bandwidth.
 _BRIEF_LAUNCH_BYTES = 16 << 20
 _MAX_GRID_YZ = 65535
-_SCRATCH_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def fits_twice(shared_bytes: int) -> bool:
 
 def _place(problem: Problem, kernel: Kernel, tiling: _Tiling) -> tuple[Kernel, int]:
     """The kernel's block and shared memory for this launch, and its CTAs for each SM."""
-    if not _uses_tma(problem):
+    if not uses_tma(problem):
         return replace(kernel, threads=32 * (MATH_WARPS + _GATHER_WARPS)), 1
     if tiling.row_tiles == MATH_WARPS and fits_twice(kernel.shared_bytes):
         return kernel, 2  # four warps cannot keep up with this many rows
@@ -82,26 +82,21 @@ def _place(problem: Problem, kernel: Kernel, tiling: _Tiling) -> tuple[Kernel, i
     return replace(kernel, shared_bytes=max(kernel.shared_bytes, _SM_SHARED_BYTES // 2)), 1
 
 
-def _uses_tma(problem: Problem) -> bool:
-    pools = (problem.key, problem.value)
-    return problem.tokens_per_page >= _SMALLEST_TMA_PAGE and all(map(fits_tensor_map, pools))
-
-
 def _choose_tiling(problem: Problem, device: Device, kernel: Kernel, query_rows: int) -> _Tiling:
     key = KEY.unpack(kernel.key)
-    warp_rows = 1 << key["tile_q_log2"]
+    warp_rows = 8 * key["tile_q_by_8"]
     row_tiles = min(1 << (-(-query_rows // warp_rows) - 1).bit_length(), MATH_WARPS)
     return _Tiling(
         head_dim=key["head_dim_by_16"] * HEAD_DIM_STEP,
         warp_rows=warp_rows,
-        tile_rows=1 << key["tile_kv_log2"],
+        tile_rows=16 * key["tile_kv_by_16"],
         heads=_choose_heads_per_cta(problem, device, MATH_WARPS // row_tiles),
         row_tiles=row_tiles,
     )
 
 
 def _loader_fields(problem: Problem, tiling: _Tiling) -> dict[str, FieldValue]:
-    if not _uses_tma(problem):
+    if not uses_tma(problem):
         return {"box_tokens_log2": -1}
     box_tokens = min(problem.tokens_per_page, tiling.tile_tokens)
     return {
@@ -143,13 +138,10 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     merged_bytes = tiling.heads * min(query_rows, cta_rows) * partial_row_bytes
     stage_bytes = 2 * tiling.tile_rows * tiling.head_dim * problem.key.dtype.itemsize
 
-    workspace = problem.workspace
     fields = {
         **operand_fields(problem),
         **_loader_fields(problem, tiling),
-        "scratch": Address(
-            workspace.name, workspace.slot, workspace.reserved_bytes, _SCRATCH_ALIGNMENT, True
-        ),
+        "scratch": scratch_address(problem),
         "record_bytes": record_bytes,
         "merge_cost": merged_bytes / stage_bytes,
         "heads_per_cta_log2": _log2(tiling.heads),
@@ -159,5 +151,5 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     grid = (splits, head_groups, row_groups)
     return Selection(
         launches=(LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl),),
-        workspace_bytes=workspace.reserved_bytes + _SCRATCH_ALIGNMENT + scratch_bytes,
+        workspace_bytes=workspace_bytes(problem, scratch_bytes),
     )

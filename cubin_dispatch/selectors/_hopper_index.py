@@ -8,12 +8,23 @@ from .._launch import Kernel
 from .._problem import DType, Problem
 
 HEAD_DIM_STEP = 16
+_SHAPE = ("head_dim_by_16", "value_dim_by_16", "tile_q_by_8", "tile_kv_by_16")
 
 
 def _mask_of(problem: Problem) -> Mask:
     if problem.draft_mask is not None:
         return Mask.DRAFT
-    return Mask.CAUSAL if problem.window_left is None else Mask.WINDOW
+    if problem.chunk_size is not None:
+        return Mask.CHUNKED
+    if problem.window_left is not None:
+        return Mask.WINDOW
+    return Mask.CAUSAL if problem.causal else Mask.NONE
+
+
+def _page_log2_of(problem: Problem) -> int:
+    if problem.page_table is None:
+        return DYNAMIC_PAGE
+    return min(problem.tokens_per_page.bit_length() - 1, DYNAMIC_PAGE)
 
 
 def _listed(values: Iterable[object]) -> str:
@@ -25,9 +36,7 @@ class HopperIndex:
     def __init__(self, kernels: Iterable[Kernel]) -> None:
         self.kernels: Mapping[int, Kernel] = {kernel.key: kernel for kernel in kernels}
         self._fields = [KEY.unpack(key) for key in self.kernels]
-        self._shapes = sorted(
-            {(f["head_dim_by_16"], f["tile_q_log2"], f["tile_kv_log2"]) for f in self._fields}
-        )
+        self._shapes = sorted({tuple(f[name] for name in _SHAPE) for f in self._fields})
 
     def find(self, problem: Problem, phase: Phase, query_rows: int) -> Kernel:
         """The narrowest kernel that is wide enough, with the Q tile that fits `query_rows` best."""
@@ -37,15 +46,14 @@ class HopperIndex:
         raise self._refusal(problem, phase)
 
     def _candidate_keys(self, problem: Problem, phase: Phase, query_rows: int) -> Iterator[int]:
-        head_dim = max(problem.key.shape[-1], problem.value.shape[-1])
+        def preference(shape: tuple[int, ...]) -> tuple[int, bool, int]:
+            rows = 8 * shape[2]
+            return shape[0] + shape[1], rows < query_rows, abs(rows - query_rows)
 
-        def preference(shape: tuple[int, int, int]) -> tuple[int, bool, int]:
-            rows = 1 << shape[1]
-            return shape[0], rows < query_rows, abs(rows - query_rows)
-
-        page_log2 = min(problem.tokens_per_page.bit_length() - 1, DYNAMIC_PAGE)
-        for head_dim_by_16, tile_q_log2, tile_kv_log2 in sorted(self._shapes, key=preference):
-            if head_dim_by_16 * HEAD_DIM_STEP < head_dim:
+        widths = problem.key.shape[-1], problem.value.shape[-1]
+        page_log2 = _page_log2_of(problem)
+        for shape in sorted(self._shapes, key=preference):
+            if shape[0] * HEAD_DIM_STEP < widths[0] or shape[1] * HEAD_DIM_STEP < widths[1]:
                 continue
             for page in (page_log2, DYNAMIC_PAGE):
                 yield KEY.pack(
@@ -54,16 +62,14 @@ class HopperIndex:
                     tokens_per_page_log2=page,
                     q_dtype=problem.query.dtype,
                     kv_dtype=problem.key.dtype,
-                    head_dim_by_16=head_dim_by_16,
-                    tile_q_log2=tile_q_log2,
-                    tile_kv_log2=tile_kv_log2,
+                    **dict(zip(_SHAPE, shape, strict=True)),
                 )
 
     def _refusal(self, problem: Problem, phase: Phase) -> UnsupportedProblemError:
         """Narrows the index one argument at a time, and blames the first that leaves nothing."""
         query, key = problem.query, problem.key
         head_dim = max(key.shape[-1], problem.value.shape[-1])
-        pages = (problem.tokens_per_page.bit_length() - 1, DYNAMIC_PAGE)
+        pages = (_page_log2_of(problem), DYNAMIC_PAGE)
         mask = _mask_of(problem)
         narrowings = (
             ("phase", "the phase", phase.name.lower(), [phase], lambda x: Phase(x).name.lower()),

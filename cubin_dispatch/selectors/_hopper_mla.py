@@ -35,8 +35,9 @@ def kernel_key(dtype: DType, latent_dim: int, is_sparse: bool) -> int:
         q_dtype=dtype,
         kv_dtype=dtype,
         head_dim_by_16=(latent_dim + ROTARY_DIM) // 16,
-        tile_q_log2=TILE_ROWS.bit_length() - 1,
-        tile_kv_log2=TILE_KEYS.bit_length() - 1,
+        value_dim_by_16=latent_dim // 16,
+        tile_q_by_8=TILE_ROWS // 8,
+        tile_kv_by_16=TILE_KEYS // 16,
     )
 
 

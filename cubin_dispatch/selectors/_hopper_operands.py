@@ -8,6 +8,7 @@ from ._hopper_index import HEAD_DIM_STEP
 _OUT_DTYPES = (DType.BF16, DType.FP16, DType.E4M3)
 _COPY_BYTES = 16  # TMA and cp.async both move aligned runs of this size
 _PANEL_BYTES = 128  # the widest swizzle
+_SMALLEST_TMA_PAGE = 8  # one period of the swizzle
 # Keeps positions, windows and their differences inside the kernels' 32-bit arithmetic.
 _MAX_TOKENS = 1 << 30
 # cap_logit subtracts two numbers near the cap, so a logit's error is about 2e-7 of it.
@@ -82,13 +83,29 @@ def fits_tensor_map(pool: Operand) -> bool:
     return all(size == 1 or (size > 0 and 0 < stride < 1 << 40) for size, stride in axes)
 
 
+def uses_tma(problem: Problem) -> bool:
+    """Otherwise K and V are gathered row by row."""
+    has_small_pages = problem.page_table and problem.tokens_per_page < _SMALLEST_TMA_PAGE
+    return not has_small_pages and all(map(fits_tensor_map, (problem.key, problem.value)))
+
+
+def scratch_address(problem: Problem) -> Address:
+    space = problem.workspace
+    return Address(space.name, space.slot, space.reserved_bytes, _COPY_BYTES, round_up=True)
+
+
+def workspace_bytes(problem: Problem, scratch_bytes: int) -> int:
+    """With room to align the scratch."""
+    return problem.workspace.reserved_bytes + _COPY_BYTES + scratch_bytes
+
+
 def pool_tensor_map(pool: Operand, kernel_head_dim: int, box_tokens: int) -> TensorMap:
     """Columns beyond the real head_dim are out of bounds, so TMA fills them with zeros."""
     pages, heads, tokens, width = pool.shape
     page_bytes, head_bytes, token_bytes = (
         stride or _COPY_BYTES for stride in pool.stride_bytes[:3]
     )
-    panel_bytes = min(kernel_head_dim * pool.dtype.itemsize, _PANEL_BYTES)
+    panel_bytes = _PANEL_BYTES // (2 if kernel_head_dim * pool.dtype.itemsize % _PANEL_BYTES else 1)
     return TensorMap(
         address=Address.of(pool, _COPY_BYTES),
         dtype={DType.BF16: "BFLOAT16", DType.FP16: "FLOAT16"}.get(pool.dtype, "UINT8"),
@@ -99,7 +116,7 @@ def pool_tensor_map(pool: Operand, kernel_head_dim: int, box_tokens: int) -> Ten
     )
 
 
-def _scale_fields(name: str, scale: Scale) -> dict[str, FieldValue]:
+def scale_fields(name: str, scale: Scale) -> dict[str, FieldValue]:
     if isinstance(scale.source, Scalar):
         return {name: Number(scale.source.name, scale.source.slot, scale.factor)}
     if scale.source is None:
@@ -133,8 +150,8 @@ def operand_fields(problem: Problem) -> dict[str, FieldValue]:
         "kv_capacity": kv_capacity(problem),
         "window_left": min(window_left, _MAX_TOKENS),
         "soft_cap": problem.soft_cap or 0.0,
-        **_scale_fields("qk_scale", problem.qk_scale),
-        **_scale_fields("out_scale", problem.out_scale),
+        **scale_fields("qk_scale", problem.qk_scale),
+        **scale_fields("out_scale", problem.out_scale),
     }
     for prefix, pool in (("k", problem.key), ("v", problem.value)):
         for axis, stride in zip(("page", "head", "token"), pool.stride_bytes, strict=False):

@@ -81,9 +81,8 @@ __device__ inline void for_each_logit(Logits& logits, Visit visit) {
 __device__ inline void update_softmax(Accumulator& acc, Logits& logits) {
   // A new maximum soon becomes rare, and one vote is far cheaper than shuffling and rescaling.
   bool exceeded = false;
-  for_each_logit(logits, [&](float logit, int rows, int i, int) {
-    exceeded |= logit > acc.max[rows][i];
-  });
+  for_each_logit(logits,
+                 [&](float logit, int rows, int i, int) { exceeded |= logit > acc.max[rows][i]; });
   if (__any_sync(kAllLanes, exceeded)) {
 #pragma unroll
     for (int row = 0; row < 2 * kRowBlocks; ++row) {
@@ -123,7 +122,7 @@ __device__ inline void multiply_values(Accumulator& acc, const Logits& weights, 
     uint2 operands[kRowBlocks];
 #pragma unroll
     for (int rows = 0; rows < kRowBlocks; ++rows) {
-      const float(&w)[4] = weights[rows][block];
+      const float (&w)[4] = weights[rows][block];
       operands[rows] = {transpose_matrix(pack_pair<kMathType>(w[0], w[1])),
                         transpose_matrix(pack_pair<kMathType>(w[2], w[3]))};
     }
@@ -163,9 +162,8 @@ __device__ inline void attend_slice(const KernelParams& p, const WarpSeat& seat,
   multiply_keys(logits, query, shared_address(stage.k.bytes[0][slice * kSliceTokens]));
   if (p.soft_cap > 0) {
     const float cap = p.soft_cap * kLog2E, inverse = fast_reciprocal(cap);
-    for_each_logit(logits, [&](float& logit, int, int, int) {
-      logit = cap_logit(logit, cap, inverse);
-    });
+    for_each_logit(logits,
+                   [&](float& logit, int, int, int) { logit = cap_logit(logit, cap, inverse); });
   }
   if (!keys_seen_by_all(p, request).covers(first_key, kSliceTokens)) {
     // One lane works out each row's mask, so nothing is held in registers for this rare case.
@@ -174,7 +172,8 @@ __device__ inline void attend_slice(const KernelParams& p, const WarpSeat& seat,
     uint64_t visible[kRowBlocks][2];
 #pragma unroll
     for (int row = 0; row < 2 * kRowBlocks; ++row) {
-      visible[row / 2][row % 2] = __shfl_sync(kAllLanes, mine, row / 2 * 8 + threadIdx.x % 4 * 2 + row % 2);
+      visible[row / 2][row % 2] =
+          __shfl_sync(kAllLanes, mine, row / 2 * 8 + threadIdx.x % 4 * 2 + row % 2);
     }
     for_each_logit(logits, [&](float& logit, int rows, int i, int key) {
       if (!(visible[rows][i] >> key & 1)) logit = minus_infinity();

@@ -21,7 +21,8 @@ constexpr DType kMathType = kKvIsFp8 ? DType::kFp16 : kKvType;
 
 constexpr int kMathWarpsLog2 = 2, kMathWarps = 1 << kMathWarpsLog2;
 constexpr int kMathThreads = 32 * kMathWarps;
-constexpr int kRowBlocks = kWarpRows / 8, kKeyBlocks = kSliceTokens / 16, kDimBlocks = kHeadDim / 16;
+constexpr int kRowBlocks = kWarpRows / 8, kKeyBlocks = kSliceTokens / 16,
+              kDimBlocks = kHeadDim / 16;
 constexpr int kQueuedWork = 4;
 
 using Tile = KvTile<kMathWarps * kSliceTokens, kHeadDim * kKvElementBytes>;

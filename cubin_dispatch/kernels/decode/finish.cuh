@@ -30,7 +30,8 @@ __device__ inline void deposit_rows(Exchange& exchange, const Accumulator& acc, 
   }
 }
 
-__device__ inline Partial merge_team(Exchange& exchange, const WarpSeat& seat, int row, int column) {
+__device__ inline Partial merge_team(Exchange& exchange, const WarpSeat& seat, int row,
+                                     int column) {
   Partial members[kMathWarps];
 #pragma unroll
   for (int member = 0; member < kMathWarps; ++member) {

@@ -39,7 +39,8 @@ struct Query {
 #pragma unroll
     for (int block = 0; block < kDimBlocks; ++block) {
       row[block] = {0, 0};
-      if (block * 16 < width) row[block] = {pairs[block * 8], pairs[block * 8 + (kKvIsFp8 ? 1 : 4)]};
+      if (block * 16 < width)
+        row[block] = {pairs[block * 8], pairs[block * 8 + (kKvIsFp8 ? 1 : 4)]};
     }
   }
 

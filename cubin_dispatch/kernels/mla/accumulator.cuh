@@ -35,15 +35,15 @@ __device__ inline void run_accumulator(const KernelParams& p, Shared& smem, int 
   StageCursor ring(smem);
   for (uint32_t number = 0;; ++number) {
     const Piece& piece = smem.wait_for_piece(number);
-    if (warp_uniform(piece.request.index) < 0) return;
+    if (uniform(piece.request.index) < 0) return;
     barrier_wait(ring.scored(half), ring.lap_parity);  // the scorer has taken the query
 
     // The last tile's stage is kept, for the output to pass through.
     Output<kIsFp8> output;
 #pragma unroll 1
-    for (int left = warp_uniform(piece.end_tile - piece.first_tile); left > 0; --left) {
+    for (int left = uniform(piece.end_tile - piece.first_tile); left > 0; --left) {
       refill_stage(loader, ring, half);
-      const uint32_t stage = warp_uniform(ring.address());
+      const uint32_t stage = uniform(ring.address());
       barrier_wait(ring.scored(half), ring.lap_parity);
       fence_async_proxy();  // for the weights, on behalf of the scorer, which has no time to spare
       output.rescale(smem.shrink[ring.slot]);
@@ -53,7 +53,7 @@ __device__ inline void run_accumulator(const KernelParams& p, Shared& smem, int 
     ending.wait_until_full();
     output.store(p, piece, smem.final_factors, smem.stages[ring.slot], half,
                  [&] { refill_stage(loader, ring, half); });
-    if (warp_uniform(piece.is_split())) {
+    if (uniform(piece.is_split())) {
       sync_threads<kAmongAccumulators, 2 * kGroupThreads>();
       const PieceRecords records(p, piece);
       if (threadIdx.x < records.num_mergers()) records.publish(threadIdx.x);

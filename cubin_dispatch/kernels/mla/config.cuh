@@ -1,8 +1,10 @@
 // The MLA kernel's shape: constants and shared memory.
 #pragma once
+#include "cluster.cuh"
 #include "kv_tile.cuh"
 #include "pipeline.cuh"
 #include "request.cuh"
+#include "warp.cuh"
 #include "wgmma.cuh"
 
 // Build macros become constants here and appear nowhere else.
@@ -144,11 +146,7 @@ struct StageCursor : RingCursor<kStages> {
   __device__ Barrier& scored(int half) const { return smem.scored[half][slot]; }
 };
 
-__device__ inline int lane_index() { return threadIdx.x % 32; }
 __device__ inline int warp_in_group() { return threadIdx.x / 32 % kGroupWarps; }
-
-// Shows the compiler that a warp agrees on a value, which can then live in a uniform register.
-__device__ inline int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 template <class T>
 __device__ inline T* pointer_of_lane(T* mine, int lane) {

@@ -32,18 +32,18 @@ __device__ inline void warm_l2(const KernelParams& p) {
 class Loader {
  public:
   __device__ Loader(const KernelParams& params, int own_half)
-      : p(params), half(own_half), warp(warp_uniform(warp_in_group())) {}
+      : p(params), half(own_half), warp(uniform(warp_in_group())) {}
 
   // Fills the stage that `ring` points to, which must be free. `lap_parity` is that of the new lap.
   __device__ void load_next(const StageCursor& ring, uint32_t lap_parity) {
     if (tiles_left == 0) {
       const Piece& piece = ring.smem.wait_for_piece(pieces_begun);
-      request = warp_uniform(piece.request.index);
+      request = uniform(piece.request.index);
       if (request < 0) return;
       ++pieces_begun;
-      tiles_left = warp_uniform(piece.end_tile - piece.first_tile);
-      key = warp_uniform(piece.first_tile) * kTileKeys + warp * kWarpRows;
-      end_key = warp_uniform(piece.end_key());
+      tiles_left = uniform(piece.end_tile - piece.first_tile);
+      key = uniform(piece.first_tile) * kTileKeys + warp * kWarpRows;
+      end_key = uniform(piece.end_key());
       read_ahead();
       copy_query(p, piece.request, ring, half, warp);
       tiles_begun = 0;

@@ -43,7 +43,7 @@ class PieceRecords {
 
   // One thread calls this for each piece, before a barrier with every thread that reads.
   __device__ void claim(int rank) const {
-    while (load_acquire(mark(rank, blockIdx.y)) != kRecordReady) {}
+    await_mark(mark(rank, blockIdx.y));
     *mark(rank, blockIdx.y) = 0;
   }
 

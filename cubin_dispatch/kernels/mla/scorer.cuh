@@ -47,7 +47,7 @@ class Handover {
 // `has_landed` spares the waits, which would leave gaps between the products.
 __device__ inline void multiply_keys(Logits& logits, const Query& query, const StageCursor& ring,
                                      bool has_landed, Handover& handover) {
-  const uint32_t stage = warp_uniform(ring.address());
+  const uint32_t stage = uniform(ring.address());
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     if (panel == 0 || panel == kHalfPanels) {
@@ -103,8 +103,8 @@ __device__ inline void post_piece(const KernelParams& p, Shared& smem, Progress 
 
 __device__ inline void run_scorer(const KernelParams& p, Shared& smem) {
   StageCursor ring(smem);
-  const bool schedules = warp_uniform(warp_in_group()) == 0;
-  if (warp_uniform(warp_in_group()) == 1 && p.prefetch_tiles) warm_l2(p);
+  const bool schedules = uniform(warp_in_group()) == 0;
+  if (uniform(warp_in_group()) == 1 && p.prefetch_tiles) warm_l2(p);
   __syncwarp();
   wait_for_previous_grid();
   if (schedules) {
@@ -120,7 +120,7 @@ __device__ inline void run_scorer(const KernelParams& p, Shared& smem) {
 
   for (uint32_t number = 0;; ++number) {
     const Piece& piece = smem.wait_for_piece(number);
-    if (warp_uniform(piece.request.index) < 0) return;
+    if (uniform(piece.request.index) < 0) return;
     for (int half = 0; half < 2; ++half) barrier_wait(ring.full(half), ring.lap_parity);
     const Query query(smem, ring.address(), live_rows(p, piece.request), signed_scale < 0);
     barrier_arrive_if(lane_index() < 2, ring.scored(lane_index() % 2));
@@ -129,10 +129,10 @@ __device__ inline void run_scorer(const KernelParams& p, Shared& smem) {
     Softmax softmax;
     Handover handover(smem);
     bool has_landed = false;
-    const int end_tile = warp_uniform(piece.end_tile);
-    const int first_masked_tile = warp_uniform((piece.request.position_of(0) + 1) / kTileKeys);
+    const int end_tile = uniform(piece.end_tile);
+    const int first_masked_tile = uniform((piece.request.position_of(0) + 1) / kTileKeys);
 #pragma unroll 1
-    for (int tile = warp_uniform(piece.first_tile); tile < end_tile; ++tile) {
+    for (int tile = uniform(piece.first_tile); tile < end_tile; ++tile) {
       Logits logits;
       multiply_keys(logits, query, ring, has_landed, handover);
       if constexpr (kSparse) {

@@ -65,7 +65,7 @@ __device__ inline void clear_values_from(Stage& stage, int first_key) {
   constexpr int kHalfChunks = kHalfPanels * kPanelBytes / 16, kChunks = 2 * kHalfChunks;
   const int chunk = threadIdx.x % kChunks;
 #pragma unroll 1
-  for (int first = warp_uniform(first_key); first < kTileKeys; first += kGroupThreads / kChunks) {
+  for (int first = uniform(first_key); first < kTileKeys; first += kGroupThreads / kChunks) {
     const int key = first + threadIdx.x % kGroupThreads / kChunks;
     const uint32_t offset = Stage::offset_of(chunk / kHalfChunks, key, chunk % kHalfChunks * 16);
     if (key < kTileKeys) reinterpret_cast<uint4&>(stage.bytes[offset]) = {};

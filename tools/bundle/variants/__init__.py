@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from .decode import DECODE_VARIANTS
 from .merge import MERGE_VARIANTS
 from .mla import MLA_VARIANTS
+from .prefill import PREFILL_VARIANTS
 
 
 class Variant(Protocol):
@@ -29,4 +30,5 @@ VARIANTS: list[Variant] = [
     *DECODE_VARIANTS,
     *MERGE_VARIANTS,
     *MLA_VARIANTS,
+    *PREFILL_VARIANTS,
 ]

@@ -65,8 +65,9 @@ class DecodeVariant:
                     q_dtype=q_dtype,
                     kv_dtype=self.kv_dtype,
                     head_dim_by_16=self.head_dim // 16,
-                    tile_q_log2=self.warp_rows.bit_length() - 1,
-                    tile_kv_log2=(MATH_WARPS * self.slice_tokens).bit_length() - 1,
+                    value_dim_by_16=self.head_dim // 16,
+                    tile_q_by_8=self.warp_rows // 8,
+                    tile_kv_by_16=MATH_WARPS * self.slice_tokens // 16,
                 )
                 yield {
                     "name": self.name,

@@ -1,0 +1,157 @@
+// Brings one tile of K or V from global memory, paged or not. The loader warps share each tile.
+#pragma once
+#include "prefill/config.cuh"
+
+constexpr int kChunkRows = 16, kChunks = kTileKeys / kChunkRows;
+
+// Whether the tile is gathered row by row. Only that way can single rows be left out, as V's dead
+// rows must be: a zero weight would not cancel a NaN. K's dead rows only give masked logits.
+__device__ inline bool gathers_keys(const KernelParams& p) { return p.box_tokens == 0; }
+
+__device__ inline bool gathers_values(const KernelParams& p, KeyRange live, int first_key) {
+  return p.box_tokens == 0 || !live.covers(first_key, kTileKeys);
+}
+
+// What fetching needs to know of a work, held in registers: a loader warp's every instruction waits
+// for the one before, and a tile leaves time for only a few hundred.
+struct Source {
+  const int32_t* table;  // null without pages
+  KeyRange live;
+  int kv_start, kv_head;
+  int* corrupt;
+
+  __device__ Source(const KernelParams& p, Work& work)
+      : table(p.page_table ? p.page_table + uniform(work.request) * p.table_request_stride
+                           : nullptr),
+        live{uniform(work.live.begin), uniform(work.live.end)},
+        kv_start(uniform(work.kv_start)),
+        kv_head(uniform(work.kv_head)),
+        corrupt(&work.corrupt) {}
+};
+
+template <class Tile, bool kIsValue>
+class Fetch {
+ public:
+  __device__ Fetch(const KernelParams& params, const Source& source, int loader_warp)
+      : p(params), from(source), warp(loader_warp) {}
+
+  // Each loader warp arrives on the slot's barrier once.
+  template <class Cursor>
+  __device__ void operator()(int first_key, Tile* tiles, const Cursor& ring) const {
+    if (kIsValue ? gathers_values(p, from.live, first_key) : gathers_keys(p)) {
+      gather(first_key, tiles[ring.slot], ring);
+    } else if (p.page_table) {
+      load_pages(first_key, tiles[ring.slot], ring);
+    } else {
+      load_whole(first_key, tiles[ring.slot], ring);
+    }
+  }
+
+ private:
+  const KernelParams& p;
+  const Source& from;
+  const int warp;
+
+  __device__ int slot_of(int key) const {
+    return p.page_table ? key & ((1 << p.tokens_per_page_log2) - 1) : from.kv_start + key;
+  }
+
+  __device__ int page_of(int key, bool is_live) const {
+    if (!p.page_table || !is_live) return 0;
+    return from.table[(kIsValue ? p.table_v_offset : 0) + (key >> p.tokens_per_page_log2)];
+  }
+
+  __device__ bool check(int page) const {
+    const bool exists = static_cast<uint32_t>(page) < p.num_pages;
+    if (!exists) *from.corrupt = 1;
+    return exists;
+  }
+
+  __device__ void load_box(Tile& tile, int row, int slot, int page, Barrier& full) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      const uint32_t to = shared_address(tile.bytes[panel][row]);
+      const TensorMap& map = kIsValue ? p.v_map : p.k_map;
+      const int4 at = {panel * Tile::kPanelBytes / kKvBytes, slot, from.kv_head, page};
+      if (cluster_size() == 2) {
+        tma_load_for_pair(to, map, at, full);
+      } else {
+        tma_load(to, map, at, full, l2_evict_normal_policy());
+      }
+    }
+  }
+
+  // The last warp has the fewest chunks to gather or rewrite.
+  __device__ bool leads() const { return warp == kLoaderWarps - 1; }
+
+  template <class Cursor>
+  __device__ void load_whole(int first_key, Tile& tile, const Cursor& ring) const {
+    const int row = cluster_rank() * p.box_tokens;
+    ring.wait_until_free();
+    if (elect_one()) {
+      barrier_arrive_expecting(ring.full(), leads() ? sizeof(tile.bytes) : 0);
+      if (leads()) load_box(tile, row, from.kv_start + first_key + row, 0, ring.full());
+    }
+  }
+
+  template <class Cursor>
+  __device__ void load_pages(int first_key, Tile& tile, const Cursor& ring) const {
+    const int box = lane_index() * kLoaderWarps + kLoaderWarps - 1 - warp;
+    const int row = box * p.box_tokens, key = first_key + row;
+    const int page = page_of(key, row < kTileKeys && from.live.overlaps(key, p.box_tokens));
+    ring.wait_until_free();
+    check(page);
+    __syncwarp();
+    if (lane_index() == 0) barrier_arrive_expecting(ring.full(), leads() ? sizeof(tile.bytes) : 0);
+    if (row < kTileKeys && (box & (cluster_size() - 1)) == cluster_rank()) {
+      load_box(tile, row, slot_of(key), page, ring.full());
+    }
+    __syncwarp();
+  }
+
+  // A round is two chunks, with one row's page in each lane.
+  template <class Cursor>
+  __device__ void gather(int first_key, Tile& tile, const Cursor& ring) const {
+    constexpr int kLanesPerRow = Tile::kPanelBytes / 16, kRowsPerStep = 32 / kLanesPerRow;
+    const auto key_of_lane = [&](int chunk) {
+      return first_key + (chunk + lane_index() / 16 * kLoaderWarps) * kChunkRows +
+             lane_index() % 16;
+    };
+    const auto is_live = [&](int key) {
+      return key < first_key + kTileKeys && from.live.contains(key);
+    };
+    int page = page_of(key_of_lane(warp), is_live(key_of_lane(warp)));
+    const int width = (kIsValue ? p.head_dim_v : p.head_dim_qk) * kKvBytes;
+    const int byte = lane_index() % kLanesPerRow * 16;
+    const uint8_t* pool = (kIsValue ? p.value + from.kv_head * p.v_head_bytes
+                                    : p.key + from.kv_head * p.k_head_bytes) +
+                          byte;
+    ring.wait_until_free();
+#pragma unroll 1
+    for (int chunk = warp; chunk < kChunks; chunk += 2 * kLoaderWarps) {
+      const int key = key_of_lane(chunk), next_key = key_of_lane(chunk + 2 * kLoaderWarps);
+      int64_t offset = kIsValue ? page * p.v_page_bytes + slot_of(key) * p.v_token_bytes
+                                : page * p.k_page_bytes + slot_of(key) * p.k_token_bytes;
+      if (!is_live(key) || !check(page)) offset = -16;
+      page = page_of(next_key, is_live(next_key));
+#pragma unroll 1
+      for (int half = 0; half < 2 && chunk + half * kLoaderWarps < kChunks; ++half) {
+#pragma unroll
+        for (int step = 0; step < kChunkRows / kRowsPerStep; ++step) {
+          const int row = step * kRowsPerStep + lane_index() / kLanesPerRow;
+          const int64_t source = __shfl_sync(kAllLanes, offset, half * 16 + row);
+          const uint32_t to = shared_address(tile.bytes[0][(chunk + half * kLoaderWarps) * 16]);
+#pragma unroll
+          for (int panel = 0; panel < Tile::kPanels; ++panel) {
+            const int start = panel * Tile::kPanelBytes;
+            copy_16_async(to + Tile::offset_of(row, start + byte), pool + source + start,
+                          source >= 0 && start + byte < width);
+          }
+        }
+      }
+    }
+    barrier_await_copies(ring.full());
+    __syncwarp();
+    if (lane_index() == 0) barrier_arrive(ring.full());
+  }
+};

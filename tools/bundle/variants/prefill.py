@@ -1,0 +1,143 @@
+"""The prefill cubins, and the keys that each one serves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask, Phase
+from cubin_dispatch._problem import DType
+
+_CTA_SHARED_BYTES = 227 << 10
+_STAGES = 2  # a third gained nothing
+# The widths of Q and K and of V, and the narrowest head dim that comes to them.
+_WIDTHS = {(64, 64): 16, (128, 128): 80, (192, 128): 144, (256, 256): 144}
+_DTYPE_PAIRS = (
+    (DType.BF16, DType.BF16),
+    (DType.FP16, DType.FP16),
+    (DType.BF16, DType.E4M3),
+    (DType.FP16, DType.E4M3),
+    (DType.E4M3, DType.E4M3),
+    (DType.E5M2, DType.E5M2),
+)
+
+
+@dataclass(frozen=True)
+class PrefillVariant:
+    """Layouts, masks, page size, scales and the output dtype are run-time parameters."""
+
+    q_dtype: DType
+    kv_dtype: DType
+    head_dim: int
+    value_dim: int
+
+    source = "prefill.cu"
+
+    @property
+    def name(self) -> str:
+        return f"prefill_{self.q_dtype}_{self.kv_dtype}_d{self.head_dim}_v{self.value_dim}"
+
+    @property
+    def weight_dtype(self) -> DType:
+        """e5m2 is too coarse for weights, and an 8-bit V widens to fp16 fastest."""
+        return self.q_dtype if self.q_dtype == self.kv_dtype != DType.E5M2 else DType.FP16
+
+    @property
+    def widens(self) -> bool:
+        return self.weight_dtype.itemsize > self.kv_dtype.itemsize
+
+    @property
+    def tile_rows(self) -> int:
+        """Where the softmax outlasts the products, a third warpgroup gains about 10%."""
+        is_light = self.value_dim * self.weight_dtype.itemsize <= 128
+        return 192 if is_light and not self.widens else 128
+
+    @property
+    def math_registers(self) -> int:
+        """Loaders that widen tiles need more of what is left."""
+        return 152 if self.tile_rows == 192 else 208 if self.widens else 224
+
+    def _shared_bytes(self, tile_keys: int, q_stages: int) -> int:
+        """The size of `Shared`, which the kernel asserts."""
+        q_size, kv_size = self.q_dtype.itemsize, self.kv_dtype.itemsize
+        transposed_keys = tile_keys + -tile_keys % 64
+        queries = self.tile_rows * self.head_dim * q_size
+        keys = tile_keys * self.head_dim * q_size
+        values = self.value_dim * (
+            2 * tile_keys if self.weight_dtype.itemsize == 2 else transposed_keys
+        )
+        landing = tile_keys * (self.head_dim * (kv_size < q_size) + self.value_dim * (kv_size == 1))
+        output_panels, barriers_and_queue = self.tile_rows * 128, 1024
+        tiles = q_stages * queries + _STAGES * (keys + values + landing)
+        return tiles + output_panels + barriers_and_queue
+
+    @property
+    def tile_keys(self) -> int:
+        """As many as registers and shared memory hold."""
+        most = 64 if self.value_dim == 256 else 96 if self.tile_rows == 192 else 128
+        fitting = range(most, 0, -16)
+        return next(keys for keys in fitting if self._shared_bytes(keys, 1) <= _CTA_SHARED_BYTES)
+
+    @property
+    def overlaps_softmax(self) -> bool:
+        """Whether registers hold a second tile of weights beside the output and the logits."""
+        weights = self.tile_keys * self.weight_dtype.itemsize // 8
+        held = (self.value_dim + self.tile_keys) // 2 + 2 * weights
+        others = 48 if self.value_dim == 256 else 32
+        return self.tile_rows == 128 and held + others <= self.math_registers
+
+    @property
+    def q_stages(self) -> int:
+        return 2 if self._shared_bytes(self.tile_keys, 2) <= _CTA_SHARED_BYTES else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._shared_bytes(self.tile_keys, self.q_stages)
+
+    @property
+    def macros(self) -> dict[str, object]:
+        return {
+            "KERNEL_NAME": self.name,
+            "Q_DTYPE": f"k{self.q_dtype.name.capitalize()}",
+            "KV_DTYPE": f"k{self.kv_dtype.name.capitalize()}",
+            "WEIGHT_DTYPE": f"k{self.weight_dtype.name.capitalize()}",
+            "HEAD_DIM": self.head_dim,
+            "VALUE_DIM": self.value_dim,
+            "TILE_ROWS": self.tile_rows,
+            "TILE_KEYS": self.tile_keys,
+            "Q_STAGES": self.q_stages,
+            "KV_STAGES": _STAGES,
+            "OVERLAP_SOFTMAX": int(self.overlaps_softmax),
+            "MATH_REGISTERS": self.math_registers,
+            "SHARED_BYTES": self.shared_bytes,
+        }
+
+    def index_rows(self) -> Iterator[dict[str, Any]]:
+        narrowest = _WIDTHS[self.head_dim, self.value_dim]
+        for mask in (Mask.CAUSAL, Mask.WINDOW, Mask.NONE, Mask.CHUNKED):
+            key = KEY.pack(
+                phase=Phase.PREFILL,
+                mask=mask,
+                tokens_per_page_log2=DYNAMIC_PAGE,
+                q_dtype=self.q_dtype,
+                kv_dtype=self.kv_dtype,
+                head_dim_by_16=self.head_dim // 16,
+                value_dim_by_16=self.value_dim // 16,
+                tile_q_by_8=self.tile_rows // 8,
+                tile_kv_by_16=self.tile_keys // 16,
+            )
+            yield {
+                "name": self.name,
+                "file": f"{self.name}.cubin",
+                "arch": "sm_90a",
+                "key": key,
+                "q_dtypes": [str(self.q_dtype)],
+                "kv_dtype": str(self.kv_dtype),
+                "head_dims": list(range(narrowest, self.head_dim + 1, 16)),
+                "threads": 128 + 2 * self.tile_rows,
+                "shared_bytes": self.shared_bytes,
+            }
+
+
+PREFILL_VARIANTS = [
+    PrefillVariant(*dtypes, *widths) for dtypes in _DTYPE_PAIRS for widths in _WIDTHS
+]
