@@ -4,6 +4,7 @@ import re
 import pytest
 
 import cubin_dispatch
+from cubin_dispatch import flashinfer
 from tests.calls import trtllm_decode, xqa_decode
 from tests.examples import PAGES, ROOT, run_examples
 from tests.trtllm.calls import CONTEXT, MLA, RAGGED
@@ -22,7 +23,12 @@ def test_examples_launch_in_a_dry_run(page):
 
 
 @pytest.mark.parametrize(
-    "function", [cubin_dispatch.decode, trtllm_decode, xqa_decode, CONTEXT, MLA, RAGGED]
+    "function",
+    [
+        *(cubin_dispatch.decode, trtllm_decode, xqa_decode, CONTEXT, MLA, RAGGED),
+        *(cubin_dispatch.prefill, cubin_dispatch.prefill_ragged, flashinfer.trtllm_fmha_v2_prefill),
+        *(flashinfer.single_prefill_with_kv_cache, flashinfer.merge_state_in_place),
+    ],
 )
 def test_every_argument_is_documented(function):
     assert inspect.signature(function).parameters.keys() <= words_in_code_on_the_api_page()
