@@ -59,7 +59,8 @@ def _number_slots(selection: Selection) -> list[int]:
 def _ignored_slots(problem: Problem, selection: Selection) -> set[int]:
     """Tensors that only some kernels take cost the others nothing."""
     fields = (value for spec in selection.launches for value in spec.fields.values())
-    hints = {hint.slot for hint in (problem.counters, problem.paged_kv_offsets) if hint}
+    spare_lens = problem.kv_lens if problem.kv_offsets else None
+    hints = {hint.slot for hint in (problem.counters, problem.paged_kv_offsets, spare_lens) if hint}
     return hints - {value.slot for value in fields if isinstance(value, Address)}
 
 
@@ -93,6 +94,12 @@ class Prepared:
         ignored = _ignored_slots(problem, selection)
         given = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and i not in ignored]
         self._out_slot = problem.out.slot
+        query, out = problem.query, problem.out
+        self._out_is_like_query = (
+            type(operands[0]) is Tensor
+            and operands[0].is_contiguous()
+            and (operands[0].shape, query.dtype) == (problem.out_shape, out.dtype)
+        )
         self._returned_lse = problem.lse if problem.returns_lse else problem.softmax_stats
         makes_workspace = problem.workspace.given_bytes is None
         self._makes_scratch = makes_workspace or selection.derived_bytes > 0
@@ -111,7 +118,11 @@ class Prepared:
             self._bind = make_growing_binder(select, bound.slot, slots, family.bundle, target)
             self.bound = without_bound(self.bound, slots.index(bound.slot))  # type: ignore[method-assign, assignment]
         elif self._gpu and problem.phase == Phase.PREFILL and len(selection.launches) == 1:
-            self._bind = make_patching_binder(selection, slots, _STREAM, family.bundle, self._gpu)
+            activations = (problem.query, problem.key, problem.value, *results, problem.lse)
+            moving = {operand.slot for operand in activations if operand}
+            self._bind = make_patching_binder(
+                selection, slots, moving, _STREAM, family.bundle, self._gpu
+            )
             self._remembers_launches = False
         else:
             self._bind = make_binder(selection, slots, family.bundle, target)
@@ -139,7 +150,10 @@ class Prepared:
         """`tensors` is pick_tensors(operands). Returns `out`, or `(out, lse)`."""
         stream = self.current_stream()
         if (result := operands[self._out_slot]) is None:
-            result = self._allocate(self._problem.out, self._problem.out_shape)
+            if self._out_is_like_query:  # takes half the time
+                result = torch.empty_like(tensors[0])
+            else:
+                result = self._allocate(self._problem.out, self._problem.out_shape)
             tensors += (result,)
         if self._returned_lse:
             if (lse := operands[self._returned_lse.slot]) is None:
@@ -159,7 +173,7 @@ class Prepared:
         shares = gpu is not None and not (
             self._makes_scratch and stream and gpu.is_capturing(stream)
         )
-        if shares and (known := self._bound.get(values)):
+        if shares and self._bound and (known := self._bound.get(values)):
             return known
         if not all(self._pick_never_null(values)):  # a kernel would take the tensor for absent
             name = next(name for position, name in self._never_null.items() if not values[position])

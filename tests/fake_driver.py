@@ -238,6 +238,7 @@ def install(patch):
 
     patch.setattr(torch.Tensor, "device", property(device), raising=False)
     patch.setattr(torch, "empty", empty)
+    patch.setattr(torch, "empty_like", lambda x: empty(x.shape, dtype=x.dtype, device=x.device))
     patch.setattr(torch.cuda, "is_available", lambda: True)
     patch.setattr(torch.cuda, "current_device", lambda: 0)
     patch.setattr(_driver, "cuda", fake)

@@ -121,13 +121,14 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
         "head_tiles_per_kv_head": problem.group_size // heads,
         "l2_keys": _L2_BYTES_FOR_KV // key_bytes,
     }
-    # Each address that changes costs host time. V's ends are gathered even beside TMA.
-    for unread in ("query", "key") if uses_tma(problem) else ("query",):
-        del fields[unread]
+    # Each address costs host time. V's ends are gathered even beside TMA.
+    del fields["query"]
+    if uses_tma(problem):
+        del fields["key"]
+    if problem.kv_offsets is not None:
+        fields.pop("kv_lens", None)
     grid = (ctas * min(most_tiles, device.sm_count // ctas), 1, 1)
     return Selection(
-        launches=(
-            LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, (ctas, 1, 1), "DEFAULT"),
-        ),
+        launches=(LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, (ctas, 1, 1)),),
         workspace_bytes=workspace_bytes(problem, _TICKET_BYTES),
     )
