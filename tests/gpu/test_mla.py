@@ -60,8 +60,9 @@ def test_several_query_tokens_are_causal(heads, q_len, dtype):
         ([130] * 400, 16),
         ([9000, *range(0, 1200, 9), 7000], 64),
         ([0, 1, 70] * 700 + [30_000], 2),
+        ([0, 1, 70] * 300, 128),
     ],
-    ids=["one", "one-wide", "halved", "whole", "several-whole", "packed", "thousands"],
+    ids=["one", "one-wide", "halved", "whole", "several-whole", "packed", "thousands", "tiny"],
 )
 def test_every_way_of_dividing_the_batch(lens, heads, dtype):
     case = MlaCase(lens, heads=heads, dtype=dtype)
@@ -99,6 +100,13 @@ def test_logits_that_keep_growing_or_falling(growth, batch):
     for slots in case.slots:
         case.cache.flatten(0, 1)[slots, -1] = torch.arange(-350, 350, device="cuda").to(BF16)
     case.check()
+
+
+def test_an_e4m3_cache_that_fills_its_range():
+    case = MlaCase([300, 9000], heads=128)
+    case.query = (case.query * 64).to(E4M3)
+    case.use_cache((case.cache * 64).to(E4M3))
+    case.check(softmax_scale=SCALE / 64**2, out_scale=1 / 64)
 
 
 def test_e4m3_weights_follow_a_growing_maximum():
