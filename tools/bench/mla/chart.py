@@ -15,11 +15,11 @@ def figure_of(measured: Results) -> Figure:
     figure = Figure(figsize=(8, 1.4 + 0.4 * len(workloads)), layout="constrained")
     axes = figure.add_subplot()
     for index, (name, label, color) in enumerate(_SERIES):
-        shares = {
-            slot + (index - 0.5) * BAR_HEIGHT: 100 * tables.floor_of(results, workload) / time
-            for slot, workload in enumerate(workloads)
-            if (time := tables.time_of(results, workload.name, name))
-        }
+        shares = {}
+        for slot, workload in enumerate(workloads):
+            if time := tables.time_of(results, workload.name, name):
+                shift = (index - 0.5) * BAR_HEIGHT if workload.recorded_flash_mla else 0
+                shares[slot + shift] = 100 * tables.floor_of(results, workload) / time
         axes.barh(list(shares), list(shares.values()), BAR_HEIGHT, color=color, label=label)
     axes.axvline(100, color=MUTED, ls="--", lw=1, label="floor")
     names, peers = [workload.name for workload in workloads], {tables.FLASH_MLA: "FlashMLA"}
