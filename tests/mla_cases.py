@@ -6,7 +6,7 @@ import torch
 
 import cubin_dispatch
 from cubin_dispatch import flashinfer
-from cubin_dispatch._reference import attend, relative_error
+from cubin_dispatch._reference import attend
 from tests.cases import BF16, TOLERANCE, Case
 
 SCALE = 192**-0.5
@@ -52,9 +52,9 @@ class MlaCase(Case):
     def compare(self, out, lse=None, softmax_scale=SCALE, **options):
         want_out, want_lse = self.expected(softmax_scale=softmax_scale, **options)
         out = out.reshape(-1, *want_out.shape[1:])
-        for token, want in enumerate(want_out):
-            error = relative_error(out[token], want)
-            assert error <= TOLERANCE[BF16], f"token {token}: {error}"
+        distances = (out.double() - want_out).flatten(1).norm(dim=1)
+        errors = (distances / want_out.flatten(1).norm(dim=1).clamp(min=1e-30)).nan_to_num(math.inf)
+        assert errors.max() <= TOLERANCE[BF16], f"token {errors.argmax()}: {errors.max()}"
         if lse is not None:
             # Tensor cores keep about 14 bits of a sum of e4m3 products.
             precision = 1e-5 if self.cache.dtype == BF16 else 1e-3
