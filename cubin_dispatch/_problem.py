@@ -31,6 +31,8 @@ class DType(enum.IntEnum):
 
 
 class Phase(enum.IntEnum):
+    """The numbers appear in hopper-fmha's keys."""
+
     DECODE = 0
     PREFILL = 1
     MLA = 2  # decode with one KV head, whose V is the first columns of K

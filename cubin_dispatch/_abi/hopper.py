@@ -119,13 +119,6 @@ class KernelParams(ctypes.Structure):
 LAYOUT_ID = layout_id(KernelParams, _REVISION)
 
 
-class Phase(enum.IntEnum):
-    DECODE = 0
-    PREFILL = 1
-    MLA = 2
-    MERGE = 3
-
-
 class Mask(enum.IntEnum):
     CAUSAL = 0
     WINDOW = 1

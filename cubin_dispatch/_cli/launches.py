@@ -6,13 +6,13 @@ from typing import Any
 
 from cubin_dispatch._abi import hopper, trtllm_gen
 from cubin_dispatch._dry_run import Launch
-from cubin_dispatch._problem import DType
+from cubin_dispatch._problem import DType, Phase
 
 # A params type, its family's key, and the key's fields that hold enumerators.
 _KEYS: dict[type, tuple[Any, dict[str, Any]]] = {
     hopper.KernelParams: (
         hopper.KEY,
-        {"phase": hopper.Phase, "mask": hopper.Mask, "q_dtype": DType, "kv_dtype": DType},
+        {"phase": Phase, "mask": hopper.Mask, "q_dtype": DType, "kv_dtype": DType},
     ),
     trtllm_gen.KernelParams: (
         trtllm_gen.KEY,

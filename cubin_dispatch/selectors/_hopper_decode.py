@@ -5,10 +5,10 @@ The kernel divides the keys itself, so no result depends on a bound for the leng
 
 from dataclasses import dataclass, replace
 
-from .._abi.hopper import KEY, KernelParams, Phase
+from .._abi.hopper import KEY, KernelParams
 from .._errors import UnsupportedProblemError
 from .._launch import FieldValue, Kernel, LaunchSpec, Selection
-from .._problem import Device, Problem
+from .._problem import Device, Phase, Problem
 from ._hopper_index import HEAD_DIM_STEP, HopperIndex
 from ._hopper_operands import (
     check_layouts,

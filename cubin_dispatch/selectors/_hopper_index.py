@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from .._abi.hopper import DYNAMIC_PAGE, KEY, Mask, Phase
+from .._abi.hopper import DYNAMIC_PAGE, KEY, Mask
 from .._errors import UnsupportedProblemError
 from .._launch import Kernel
-from .._problem import DType, Problem
+from .._problem import DType, Phase, Problem
 
 HEAD_DIM_STEP = 16
 _SHAPE = ("head_dim_by_16", "value_dim_by_16", "tile_q_by_8", "tile_kv_by_16")

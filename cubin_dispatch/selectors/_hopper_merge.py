@@ -1,9 +1,9 @@
 """Lays the merging of partial results out over a Hopper GPU."""
 
-from .._abi.hopper import KEY, KernelParams, Phase
+from .._abi.hopper import KEY, KernelParams
 from .._errors import UnsupportedProblemError
 from .._launch import Address, FieldValue, LaunchSpec, Selection
-from .._problem import DType, Operand, Parts, Problem
+from .._problem import DType, Operand, Parts, Phase, Problem
 from ._hopper_index import HopperIndex
 
 ROW_LANES = 8

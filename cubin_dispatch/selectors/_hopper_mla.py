@@ -5,10 +5,10 @@ Nothing here depends on the lengths or on a bound for them: the kernel divides t
 
 from dataclasses import replace
 
-from .._abi.hopper import DYNAMIC_PAGE, KEY, KernelParams, Mask, Phase
+from .._abi.hopper import DYNAMIC_PAGE, KEY, KernelParams, Mask
 from .._errors import UnsupportedProblemError
 from .._launch import Address, FieldValue, Kernel, LaunchSpec, Selection, TensorMap
-from .._problem import Device, DType, Operand, Problem
+from .._problem import Device, DType, Operand, Phase, Problem
 from ._hopper_index import HopperIndex
 from ._hopper_operands import check_layouts, fits_tensor_map, kv_capacity, operand_fields
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from .._abi.hopper import KEY, KernelParams, Phase
+from .._abi.hopper import KEY, KernelParams
 from .._errors import UnsupportedProblemError
 from .._launch import Address, FieldValue, LaunchSpec, Selection, TensorMap
-from .._problem import Device, Operand, Problem, Scale
+from .._problem import Device, Operand, Phase, Problem, Scale
 from ._hopper_index import HEAD_DIM_STEP, HopperIndex
 from ._hopper_operands import (
     check_layouts,

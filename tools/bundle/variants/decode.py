@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask, Phase
-from cubin_dispatch._problem import DType
+from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask
+from cubin_dispatch._problem import DType, Phase
 from cubin_dispatch.selectors._hopper_decode import MATH_WARPS, fits_twice
 
 _HEAD_DIMS = (64, 128, 256)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask, Phase
-from cubin_dispatch._problem import DType
+from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask
+from cubin_dispatch._problem import DType, Phase
 
 _CTA_SHARED_BYTES = 227 << 10
 _STAGES = 2  # a third gained nothing
