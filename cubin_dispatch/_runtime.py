@@ -75,7 +75,7 @@ class _Scratch(threading.local):
     """Launches on one stream run in turn, so they can share a buffer."""
 
     def __init__(self) -> None:
-        self.by_stream: dict[tuple[Gpu, int], tuple[torch.Tensor, int]] = {}
+        self.by_stream: dict[tuple[Gpu, int], tuple[int, tuple[torch.Tensor, int]]] = {}
 
 
 _scratch = _Scratch()
@@ -86,11 +86,11 @@ def scratch_for(
 ) -> tuple[torch.Tensor, int]:
     """A workspace that all of this thread's eager launches on `stream` share, and its address."""
     buffers = _scratch.by_stream
-    buffer, held = buffers.get((gpu, stream), (None, 0))
-    if buffer is None or held < size:
+    held = buffers.get((gpu, stream))
+    if held is None or held[0] < size:
         if len(buffers) >= _REMEMBERED_STREAMS:
             buffers.clear()
         size += -size % _SCRATCH_GRANULE
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        buffers[gpu, stream] = buffer, size
-    return buffer, buffer.data_ptr()
+        held = buffers[gpu, stream] = size, (buffer, buffer.data_ptr())
+    return held[1]

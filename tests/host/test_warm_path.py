@@ -284,7 +284,7 @@ def test_scratch_grows_to_what_a_later_call_needs(driver):
     large = {"heads": 64, "kv_heads": 1, "head_dim": 256}
     scratch_of(driver, 0)
     start = scratch_of(driver, 0, **large)
-    ((buffer, _),) = _runtime._scratch.by_stream.values()
+    ((_, (buffer, _)),) = _runtime._scratch.by_stream.values()
     assert start == buffer.data_ptr()
     assert buffer.nbytes >= support(decode, **native_call(**large)).workspace_bytes
 
