@@ -314,5 +314,6 @@ class Call:
             if self.given.max_kv_len is None
             else int(self.given.max_kv_len),
             v_starts_at_k=self._v_starts_at_k(value),
+            spelling=options.dialect.spelling,
             **described,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -174,6 +174,11 @@ class Problem:
     # As the first call of this kind had them. Later ones may differ, and must still be right.
     present_max_kv_len: int | None = None
     v_starts_at_k: bool = False
+    # The caller's words for these fields, where they differ.
+    spelling: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    def word(self, native_name: str) -> str:
+        return self.spelling.get(native_name, native_name)
 
     @property
     def num_kv_heads(self) -> int:

@@ -20,6 +20,7 @@ _DIALECT = replace(
         max_kv_len="max_kv_len",
         soft_cap="logits_soft_cap_scale",
         chunk_size="chunked_attention_size",
+        alibi="pos_encoding_mode",
         query="qkv[0]",
         key="qkv[1]",
         value="qkv[2]",

@@ -18,6 +18,7 @@ _LEAST_SOFT_CAP, _MOST_SOFT_CAP = 1e-6, 1e3
 def check_features(problem: Problem) -> None:
     """Refuses what a Problem can ask for and no sm_90 kernel does."""
     inputs = (problem.query, problem.key, problem.value)
+    wants_natural_log = problem.natural_log_lse and problem.lse
     blackwell = "needs a Blackwell GPU's kernels"
     narrow = f"{blackwell}. Use bf16, fp16 or e4m3"
     for is_asked, what, advice in (
@@ -29,14 +30,14 @@ def check_features(problem: Problem) -> None:
             for x in inputs
         ),
         (problem.window_cache, "A second pool, swa_kv_cache,", blackwell),
-        (problem.natural_log_lse, "return_lse_base='basee'", f"{blackwell}. Multiply by ln 2"),
+        (wants_natural_log, "return_lse_base='basee'", f"{blackwell}. Multiply by ln 2"),
     ):
         if is_asked:
             raise UnsupportedProblemError(f"{what} {advice}; this GPU is sm_90.")
     if problem.soft_cap and not _LEAST_SOFT_CAP <= problem.soft_cap <= _MOST_SOFT_CAP:
         raise UnsupportedProblemError(
-            f"sm_90 kernels are not accurate with soft_cap={problem.soft_cap:g}. Pass a value from "
-            f"{_LEAST_SOFT_CAP:g} to {_MOST_SOFT_CAP:g}, or None for no cap."
+            f"sm_90 kernels are not accurate with {problem.word('soft_cap')}={problem.soft_cap:g}. "
+            f"Pass a value from {_LEAST_SOFT_CAP:g} to {_MOST_SOFT_CAP:g}, or None for no cap."
         )
 
 
@@ -44,7 +45,7 @@ def check_layouts(problem: Problem) -> None:
     if problem.out.dtype not in _OUT_DTYPES:
         raise UnsupportedProblemError(
             f"sm_90 kernels cannot write {problem.out.dtype} output. Make {problem.out.name} or "
-            "out_dtype bf16, fp16 or e4m3."
+            f"{problem.word('out_dtype')} bf16, fp16 or e4m3."
         )
     if problem.value.dtype != problem.key.dtype:
         raise UnsupportedProblemError(

@@ -36,7 +36,7 @@ def _check_features(problem: Problem) -> None:
     for field in dataclasses.fields(problem):
         value = getattr(problem, field.name)
         if field.name not in _HONOURED and field.default not in (dataclasses.MISSING, value):
-            raise _refusal(getattr(value, "name", field.name), "Leave it out")
+            raise _refusal(getattr(value, "name", problem.word(field.name)), "Leave it out")
     if not problem.causal and problem.window_left is not None:
         raise _refusal("window_left without causal attention", "Pass one or the other")
     if problem.batch_size > _MAX_REQUESTS:

@@ -179,3 +179,9 @@ def test_a_supplied_lse_is_checked_even_when_it_is_not_returned(top_k):
 def test_a_pool_too_large_for_its_field_is_refused_and_never_wraps():
     with pytest.raises(ValueError, match="num_pages"):
         dry_launch(mla_call(top_k=8, page_size=1, pages=1 << 32), trtllm_mla)
+
+
+def test_a_natural_log_is_refused_only_where_there_is_an_lse():
+    assert dry_launch(mla_call(return_lse_base="basee"), trtllm_mla)
+    with pytest.raises(UnsupportedProblemError, match="return_lse_base"):
+        dry_launch(mla_call(return_lse_base="basee", return_lse=True), trtllm_mla)

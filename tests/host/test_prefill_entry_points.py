@@ -208,3 +208,8 @@ def test_a_merge_names_a_bad_argument(changes):
     assert_refused(
         flashinfer.merge_state_in_place, rf"\b{next(iter(changes))}\b", **states(**changes)
     )
+
+
+@pytest.mark.parametrize("option", [{"o_dtype": torch.float32}, {"logits_soft_cap": 1e5}])
+def test_the_kernels_limits_are_refused_in_the_callers_words(option):
+    assert_refused(single, next(iter(option)), case=case_with(), **option)

@@ -6,7 +6,13 @@ import pytest
 import torch
 
 import cubin_dispatch
-from cubin_dispatch import InvalidArgumentError, UnsupportedProblemError, dry_run, support
+from cubin_dispatch import (
+    InvalidArgumentError,
+    UnsupportedProblemError,
+    dry_run,
+    flashinfer,
+    support,
+)
 from tests.trtllm.calls import (
     BF16,
     CONTEXT,
@@ -172,3 +178,18 @@ def test_a_value_width_is_not_rounded_to_a_kernels():
 def test_the_occupancy_answer_is_checked(count):
     with pytest.raises(InvalidArgumentError, match="max_active_clusters"):
         launches_of(DECODE, clusters=count)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"logits_soft_cap_scale": 30.0},
+        {"chunked_attention_size": 64},
+        {"pos_encoding_mode": "alibi"},
+    ],
+)
+def test_a_feature_is_refused_in_the_callers_words(option):
+    call = context_call()
+    qkv = call.pop("query"), call.pop("kv_cache")
+    with pytest.raises(UnsupportedProblemError, match=next(iter(option))):
+        launches_of(flashinfer.trtllm_fmha_v2_prefill, qkv, "Q_PAGED_KV_HND", **call, **option)
