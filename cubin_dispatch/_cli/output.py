@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -50,5 +51,9 @@ def progress_bar(label: str, num_files: int) -> Iterator[Callable[[], object]]:
         return
     from tqdm import tqdm
 
-    with tqdm(desc=label, total=num_files, unit="file", leave=False) as bar:
+    # A container's terminal can report a size of 0, in which tqdm would draw nothing.
+    ncols, nrows = (None, None) if all(os.get_terminal_size(sys.stderr.fileno())) else (79, 24)
+    with tqdm(
+        desc=label, total=num_files, unit="file", leave=False, ncols=ncols, nrows=nrows
+    ) as bar:
         yield bar.update

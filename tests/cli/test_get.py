@@ -294,9 +294,10 @@ def test_lock_of_another_release_is_fetched_with_a_warning(cli, server, sample, 
     assert "Record the lock file again" in result.err
 
 
-def test_progress_bar_is_for_terminals_only(server, sample, get):
+@pytest.mark.parametrize("size", [(24, 80), (0, 0)])
+def test_progress_bar_is_for_terminals_only(server, sample, get, size):
     ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
     command = ("get", server.url, "--sha256", sample.pin, "--match", "a*")
     assert len(finish(start_cli(*command, stderr=theirs)).out.splitlines()) == 1
     assert b"%|" in os.read(ours, 10_000)
