@@ -1,5 +1,6 @@
 """`verify`: hashes what the cache holds of a bundle."""
 
+import shutil
 from typing import NamedTuple
 
 from cubin_dispatch._artifacts import files, parallel, receipts
@@ -32,6 +33,8 @@ def audit_bundle(store: Store, pin: str) -> Audit:
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
                 damaged[name] = error.strerror or str(error)
+                # `get` can rename a file over anything but a directory.
+                shutil.rmtree(path, ignore_errors=True)
             elif name in fetched:
                 damaged[name] = "missing"
             return

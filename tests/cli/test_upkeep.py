@@ -33,6 +33,14 @@ def test_verify_finds_damage_and_get_repairs_just_that(cli, get, server, sample,
     assert cli("verify", "--json").json["ok"]
 
 
+def test_verify_clears_a_directory_that_stands_in_a_files_place(cli, get, sample):
+    path = get().directory / "a.cubin"
+    path.unlink()
+    (path / "inner").mkdir(parents=True)
+    assert cli("verify").status == 1
+    assert read_tree(get().directory) == sample.tree
+
+
 def test_verify_notices_a_bundle_that_is_gone(cli, get):
     shutil.rmtree(get().directory)
     assert cli("verify").status == 1
