@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from cubin_dispatch._abi import companions, hopper
+from cubin_dispatch._artifacts.checksums import CHECKSUMS, format_checksums
+from cubin_dispatch._artifacts.files import write_atomically
 
 from . import nvrtc
 from .nvrtc import BuildError
@@ -68,13 +70,6 @@ def sources_of(main: str) -> dict[str, str]:
     return sources
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
-
-
 def _compile(variant: Variant, report: Callable[[str], None]) -> bytes:
     sources = sources_of(variant.source)
     options = [*OPTIONS, *(f"-D{name}={value}" for name, value in variant.macros.items())]
@@ -89,7 +84,7 @@ def _compile(variant: Variant, report: Callable[[str], None]) -> bytes:
     except BuildError as error:
         raise BuildError(f"{variant.name}: {error}") from None
     report(f"{variant.name}: {re.findall(r'[0-9]+ registers', log)[0]}, {len(cubin)} bytes")
-    _write_atomically(cached, cubin)
+    write_atomically(str(cached), [cubin])
     return cubin
 
 
@@ -103,23 +98,19 @@ def _index(recipe: Recipe) -> bytes:
     return json.dumps(index, separators=(",", ":")).encode() + b"\n"
 
 
-def _checksums(files: Mapping[str, bytes]) -> bytes:
-    return "".join(f"{_sha256(files[name])}  {name}\n" for name in sorted(files)).encode()
-
-
 def build_bundle(recipe: Recipe, report: Callable[[str], None]) -> str:
     """Returns the bundle's digest. NVRTC releases the GIL, so threads compile in parallel."""
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
         cubins = pool.map(lambda variant: _compile(variant, report), recipe.variants)
         files = dict(zip((f"{v.name}.cubin" for v in recipe.variants), cubins, strict=True))
     files["index.json"] = _index(recipe)
-    files["checksums.txt"] = _checksums(files)
+    files[CHECKSUMS] = format_checksums({name: _sha256(data) for name, data in files.items()})
     for name, content in files.items():
-        _write_atomically(recipe.directory / name, content)
+        write_atomically(str(recipe.directory / name), [content])
     for path in recipe.directory.iterdir():
         if path.name not in files:
             path.unlink()
-    return _sha256(files["checksums.txt"])
+    return _sha256(files[CHECKSUMS])
 
 
 def check_pin(recipe: Recipe, digest: str) -> None:

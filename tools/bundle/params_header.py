@@ -28,8 +28,13 @@ struct alignas(64) TensorMap { uint64_t opaque[16]; };
 """
 
 
+def enumerator(dtype: DType) -> str:
+    """Its name in the CUDA side's DType, such as kBf16."""
+    return f"k{dtype.name.capitalize()}"
+
+
 def params_header(params_type: type[ctypes.Structure]) -> str:
-    dtypes = ", ".join(f"k{dtype.name.capitalize()} = {dtype.value}" for dtype in DType)
+    dtypes = ", ".join(f"{enumerator(dtype)} = {dtype.value}" for dtype in DType)
     members, checks = [], []
     for name, ctype, *_ in params_type._fields_:
         offset = getattr(params_type, name).offset

@@ -8,6 +8,8 @@ from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask
 from cubin_dispatch._problem import DType, Phase
 from cubin_dispatch.selectors._hopper_decode import MATH_WARPS, fits_twice
 
+from ..params_header import enumerator
+
 _HEAD_DIMS = (64, 128, 256)
 
 
@@ -43,7 +45,7 @@ class DecodeVariant:
     def macros(self) -> dict[str, object]:
         return {
             "KERNEL_NAME": self.name,
-            "KV_DTYPE": f"k{self.kv_dtype.name.capitalize()}",
+            "KV_DTYPE": enumerator(self.kv_dtype),
             "HEAD_DIM": self.head_dim,
             "WARP_ROWS": self.warp_rows,
             "SLICE_TOKENS": self.slice_tokens,

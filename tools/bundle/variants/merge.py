@@ -7,6 +7,8 @@ from typing import Any
 from cubin_dispatch._problem import DType
 from cubin_dispatch.selectors._hopper_merge import ROW_LANES, key_for
 
+from ..params_header import enumerator
+
 _THREADS = 256
 
 
@@ -24,7 +26,7 @@ class MergeVariant:
     def macros(self) -> dict[str, object]:
         return {
             "KERNEL_NAME": self.name,
-            "DTYPE": f"k{self.dtype.name.capitalize()}",
+            "DTYPE": enumerator(self.dtype),
             "THREADS": _THREADS,
             "ROW_LANES": ROW_LANES,
         }

@@ -7,6 +7,8 @@ from typing import Any
 from cubin_dispatch._problem import DType
 from cubin_dispatch.selectors import _hopper_mla as mla
 
+from ..params_header import enumerator
+
 _THREADS = 384
 _RING_BYTES = 220 << 10  # of an SM's 227
 _MAX_STAGES = 5
@@ -50,7 +52,7 @@ class MlaVariant:
     def macros(self) -> dict[str, object]:
         return {
             "KERNEL_NAME": self.name,
-            "KV_DTYPE": f"k{self.dtype.name.capitalize()}",
+            "KV_DTYPE": enumerator(self.dtype),
             "LATENT_DIM": self.latent_dim,
             "SPARSE": int(self.is_sparse),
             "KV_STAGES": self.stages,

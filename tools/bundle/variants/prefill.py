@@ -7,6 +7,8 @@ from typing import Any
 from cubin_dispatch._abi.hopper import DYNAMIC_PAGE, KEY, Mask
 from cubin_dispatch._problem import DType, Phase
 
+from ..params_header import enumerator
+
 _CTA_SHARED_BYTES = 227 << 10
 _STAGES = 2  # a third gained nothing
 # The widths of Q and K and of V, and the narrowest head dim that comes to them.
@@ -97,9 +99,9 @@ class PrefillVariant:
     def macros(self) -> dict[str, object]:
         return {
             "KERNEL_NAME": self.name,
-            "Q_DTYPE": f"k{self.q_dtype.name.capitalize()}",
-            "KV_DTYPE": f"k{self.kv_dtype.name.capitalize()}",
-            "WEIGHT_DTYPE": f"k{self.weight_dtype.name.capitalize()}",
+            "Q_DTYPE": enumerator(self.q_dtype),
+            "KV_DTYPE": enumerator(self.kv_dtype),
+            "WEIGHT_DTYPE": enumerator(self.weight_dtype),
             "HEAD_DIM": self.head_dim,
             "VALUE_DIM": self.value_dim,
             "TILE_ROWS": self.tile_rows,
