@@ -1,4 +1,4 @@
-// Raw instructions, one named function each. Only this file and wgmma.cuh hold inline assembly.
+// Raw instructions, one named function each. See also cluster.cuh and wgmma.cuh.
 #pragma once
 #include "params.cuh"
 
