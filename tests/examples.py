@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/api.md"]
+PAGES = ["README.md", "docs/api.md", "docs/flashinfer.md"]
 
 
 def run_examples(page, device):

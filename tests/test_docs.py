@@ -10,8 +10,9 @@ from tests.examples import PAGES, ROOT, run_examples
 from tests.trtllm.calls import CONTEXT, MLA, RAGGED
 
 
-def words_in_code_on_the_api_page():
-    prose = re.sub(r"```.*?```", "", (ROOT / "docs/api.md").read_text(), flags=re.DOTALL)
+def words_in_code():
+    text = "".join((ROOT / page).read_text() for page in ("docs/api.md", "docs/flashinfer.md"))
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     return set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", prose))))
 
 
@@ -31,7 +32,7 @@ def test_examples_launch_in_a_dry_run(page):
     ],
 )
 def test_every_argument_is_documented(function):
-    assert inspect.signature(function).parameters.keys() <= words_in_code_on_the_api_page()
+    assert inspect.signature(function).parameters.keys() <= words_in_code()
 
 
 def test_ci_runs_the_readmes_test_command():
