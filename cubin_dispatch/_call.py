@@ -35,6 +35,10 @@ class Dialect:
     needs_qk_scale: bool = False  # otherwise it defaults to head_dim ** -0.5
     is_flashinfer: bool = False
     widens_output: bool = False  # an 8-bit query gives bf16 unless told otherwise
+    text: str = field(init=False, repr=False)  # for torch.compile, which cannot trace repr
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", repr(self))
 
     def word(self, native_name: str) -> str:
         return self.spelling.get(native_name, native_name)
@@ -254,6 +258,8 @@ class Call:
 
     def _scratch(self, name: str, reserved_bytes: int = 0) -> Workspace:
         word, given = self.word(name), getattr(self.given, name)
+        if given is ...:  # borrowed from torch's allocator for each launch
+            return Workspace(word, SLOT[name])
         size = None if given is None else self.describer.workspace_bytes(word, given)
         return Workspace(word, SLOT[name], reserved_bytes, size)
 

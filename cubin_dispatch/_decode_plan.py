@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ._call import SLOT
 from ._decode_problem import describe_decode
@@ -27,7 +28,8 @@ class DecodePlan:
         self._held = operands[SLOT["workspace"] :]
         self._held_tensors = tuple(x for x in self._held if isinstance(x, Tensor))
         self._shortcuts: dict[tuple[int, bool], _Shortcut] = {}
-        prepare(describe_decode, options, operands)
+        if not is_dynamo_compiling():
+            prepare(describe_decode, options, operands)
 
     def run(
         self,
@@ -45,6 +47,9 @@ class DecodePlan:
             out = self._out
         if lse is None:
             lse = self._lse
+        if is_dynamo_compiling():
+            operands = (query, *split_cache(kv_cache), out, lse, *self._held)
+            return attend(describe_decode, self._options, operands)
         given: tuple[Any, ...]
         given = (query, *kv_cache, out) if kv_cache.__class__ is tuple else (query, kv_cache, out)
         if lse is not None:

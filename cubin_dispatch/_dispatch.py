@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ._arguments import TORCH_DTYPES
 from ._dry_run import Recorder, stand_in
@@ -113,6 +114,8 @@ class Prepared:
                 probe.load_alternatives(selection, family, target)
             target = Recorder(target.device)
         self._remembers_launches = True
+        if makes_workspace and operands[problem.workspace.slot] is ...:
+            self.bound = self._bound_to_borrowed_scratch  # type: ignore[method-assign]
         if selection.for_bound and (bound := problem.max_kv_len):
             select = selection.for_bound
             self._bind = make_growing_binder(select, bound.slot, slots, family.bundle, target)
@@ -175,12 +178,7 @@ class Prepared:
         )
         if shares and self._bound and (known := self._bound.get(values)):
             return known
-        if not all(self._pick_never_null(values)):  # a kernel would take the tensor for absent
-            name = next(name for position, name in self._never_null.items() if not values[position])
-            raise InvalidArgumentError(
-                f"{name} has no memory of its own, like a DTensor or a tensor whose storage "
-                "was freed. Pass a plain tensor."
-            )
+        self._require_memory(values)
         scratch = None
         if not self._makes_scratch:
             start = 0
@@ -197,6 +195,28 @@ class Prepared:
                 self._bound.clear()
             self._bound[values] = fresh
         return fresh
+
+    def _bound_to_borrowed_scratch(self, values: tuple[Any, ...]) -> tuple[Bound, Tensor | None]:
+        """Keeps no memory: torch.compile runs ops in a graph's pool, where nothing may stay."""
+        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        stream, start = values[-1], scratch.data_ptr()
+        values += (start, start + self._derived_offset)
+        if (known := self._bound.get(values)) is None:
+            self._require_memory(values)
+            known = self._bind(values, stream), None
+            if self._remembers_launches:
+                if len(self._bound) >= REMEMBERED_VALUES:
+                    self._bound.clear()
+                self._bound[values] = known
+        return known[0], scratch
+
+    def _require_memory(self, values: tuple[Any, ...]) -> None:
+        if not all(self._pick_never_null(values)):  # a kernel would take the tensor for absent
+            name = next(name for position, name in self._never_null.items() if not values[position])
+            raise InvalidArgumentError(
+                f"{name} has no memory of its own, like a DTensor or a tensor whose storage "
+                "was freed. Pass a plain tensor."
+            )
 
 
 _by_kind: dict[tuple[Any, ...], Prepared] = {}
@@ -230,6 +250,10 @@ def prepare(describe: Describe, options: Options, operands: Operands) -> Prepare
 
 
 def attend(describe: Describe, options: Options, operands: Operands) -> Any:
+    if is_dynamo_compiling():
+        from ._compile import attend_traced
+
+        return attend_traced(describe, options, operands)
     try:
         prepared = _latest[(options, *map(type, operands))]
         tensors = prepared.pick_tensors(operands)
