@@ -232,7 +232,7 @@ def mla_decode(
     """
     if softmax_scale is None:
         raise InvalidArgumentError("softmax_scale must be given: MLA's widths do not reveal it.")
-    if q_len is None and getattr(query, "ndim", 0) == 3:
+    if q_len is None and isinstance(query, Tensor) and query.ndim == 3:
         q_len = _q_len_of(q_len, q_offsets)
     options = (
         _MLA, "HND", q_len, None, None, None, return_lse, pdl, None, True, None, None, None, False,

@@ -1,6 +1,5 @@
 """Checks a call's tensors and options, and describes them without touching their data."""
 
-import contextlib
 import math
 import numbers
 from collections.abc import Collection, Hashable, Sequence
@@ -33,9 +32,11 @@ def integer(name: str, value: Any, least: int) -> int:
 
 
 def non_negative(name: str, value: Any) -> float:
-    with contextlib.suppress(OverflowError):
+    try:
         if isinstance(value, numbers.Real) and 0 <= float(value) < math.inf:
             return float(value)
+    except OverflowError:  # older releases of torch.compile cannot trace contextlib.suppress
+        pass
     raise InvalidArgumentError(f"{name}={_shown(value)} must be a finite number, 0 or more.")
 
 

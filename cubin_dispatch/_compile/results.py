@@ -65,7 +65,7 @@ def _attention_results(describe: Describe, own_options: Any, given: Operands) ->
         dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
         rows, pairs = _without_axis_1(rows) if layout == "PACKED_QKV" else rows, [2]
     else:
-        options = Options(*own_options)
+        options = Options(*own_options)  # the wrappers' agree with these only up to `pdl`
         dialect, dtype = options.dialect, options.out_dtype
         if describe is describe_mla and isinstance(options.latent_dim, int | torch.SymInt):
             width = options.latent_dim if options.latent_dim > 0 else width

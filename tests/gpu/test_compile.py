@@ -8,6 +8,7 @@ import cubin_dispatch
 from cubin_dispatch import flashinfer
 from tests.cases import Case, int32, same_bits
 from tests.compile_cases import CALLS, as_tuple, opcheck, workspace
+from tests.examples import run_examples
 from tests.mla_cases import SCALE, MlaCase
 from tests.prefill_cases import PrefillCase
 
@@ -155,6 +156,24 @@ def test_inductor_keeps_layouts_and_writes_in_place():
     params = launches[0].params
     assert (params.key, params.out) == (case.k.data_ptr(), results[1].data_ptr())
     assert (params.q_token_stride, params.q_head_stride) == (128, 4 * 128)
+
+
+def test_a_merge_in_place_among_views_of_one_tensor():
+    def merge(v, s, mask):
+        flashinfer.merge_state_in_place(v[:, 0], s[:, 0], v[:, 1], s[:, 1], mask)
+
+    got = torch.randn(9, 2, 4, 64, device="cuda").half(), torch.randn(9, 2, 4, device="cuda")
+    want, mask = tuple(x.clone() for x in got), torch.arange(9, device="cuda") % 3 > 0
+    torch.compile(merge, fullgraph=True)(*got, mask)
+    merge(*want, mask)
+    assert_same_bits(got, want)
+
+
+def test_the_example_in_the_docs():
+    names = run_examples("docs/torch-compile.md", "cuda")
+    arguments = (names[name] for name in ("query", "kv_cache", "page_table", "kv_lens"))
+    assert_same_bits(names["out"], cubin_dispatch.decode(*arguments))
+    assert graphs_recorded() == 1
 
 
 def test_a_refusal_keeps_its_class_and_words():

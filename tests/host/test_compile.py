@@ -130,6 +130,20 @@ def test_a_scale_may_come_from_a_symbolic_size(launches):
     assert [launch.params.out_scale for launch in launches] == [1 / 8, 1 / 16]
 
 
+def test_inference_mode_writes_through_a_view():
+    call = native_call()
+    call["query"].fill_(1)
+    with torch.inference_mode():
+        results = torch.zeros(6, 8, 128, dtype=BF16)
+        compiled(lambda: cubin_dispatch.decode(**call, out=results[1:5]))()
+    assert results.flatten(1).mean(1).tolist() == [0, 1, 1, 1, 1, 0]
+
+
+def test_an_early_refusal_is_quoted_under_fullgraph():
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="cp_world must be 1"):
+        compiled(trtllm_decode)(**flashinfer_call(cp_world=2))
+
+
 def test_results_carry_no_gradient():
     call = native_call()
     weight = torch.ones((), dtype=BF16, requires_grad=True)
