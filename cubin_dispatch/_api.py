@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import Dialect, Operands, Options, defaults
+from ._call import Dialect, Operands, Options, defaults, with_batch_invariance
 from ._decode_plan import DecodePlan
 from ._decode_problem import describe_decode
 from ._dispatch import attend
@@ -51,6 +51,7 @@ def decode(
     lse: Tensor | None = None,
     return_lse: bool = False,
     pdl: bool = True,
+    batch_invariant: bool = False,
 ) -> Any:
     """Causal attention of each request's newest tokens over its pages.
 
@@ -64,11 +65,14 @@ def decode(
     sinks: float32 [heads]; exp(sink) joins the softmax's denominator.
     soft_cap: logits become soft_cap * tanh(logit / soft_cap).
     pdl: let the launch overlap the end of the previous kernel.
+    batch_invariant: a request's bits depend on nothing but that request, at some cost in speed.
 
     Returns `out`, or `(out, lse)` with `return_lse`. LSE is float32 [tokens, heads], in base 2.
     """
     q_len = _q_len_of(q_len, q_offsets)
     options = (_NATIVE, kv_layout, q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None)
+    if batch_invariant is not False:
+        options = with_batch_invariance(options, batch_invariant)
     operands = (
         query, *split_cache(kv_cache), out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
         softmax_scale, out_scale,
@@ -95,10 +99,13 @@ def plan_decode(
     lse: Tensor | None = None,
     return_lse: bool = False,
     pdl: bool = True,
+    batch_invariant: bool = False,
 ) -> DecodePlan:
     """Takes the arguments of `decode`, checks them and loads the kernel, but launches nothing."""
     q_len = _q_len_of(q_len, q_offsets)
     options = (_NATIVE, kv_layout, q_len, window_left, soft_cap, out_dtype, return_lse, pdl, None)
+    if batch_invariant is not False:
+        options = with_batch_invariance(options, batch_invariant)
     key, value = split_cache(kv_cache)
     tensors = (query, key, value, out, lse, None, page_table, kv_lens, q_offsets, sinks, None)
     return DecodePlan(options, (*tensors, softmax_scale, out_scale))
@@ -129,6 +136,7 @@ def prefill(
     lse: Tensor | None = None,
     return_lse: bool = False,
     pdl: bool = True,
+    batch_invariant: bool = False,
 ) -> Any:
     """Attention of many new tokens a request over its pages.
 
@@ -150,8 +158,8 @@ def prefill(
         query, *split_cache(kv_cache), out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
         softmax_scale, out_scale, None, None, None,
     )  # fmt: skip
-    if chunk_size is not None or alibi is not False:
-        options += (*_BEFORE_CHUNK_SIZE, chunk_size, alibi)
+    if chunk_size is not None or alibi is not False or batch_invariant is not False:
+        options += (*_BEFORE_CHUNK_SIZE, chunk_size, alibi, batch_invariant)
     if q_scale is not None or k_scale is not None or v_scale is not None:
         operands += (*_BEFORE_SCALES, q_scale, k_scale, v_scale)
     return attend(describe_prefill, options, operands)
@@ -181,6 +189,7 @@ def prefill_ragged(
     lse: Tensor | None = None,
     return_lse: bool = False,
     pdl: bool = True,
+    batch_invariant: bool = False,
 ) -> Any:
     """`prefill` without pages.
 
@@ -194,8 +203,8 @@ def prefill_ragged(
         query, key, value, out, lse, None, None, None, q_offsets, sinks, None, softmax_scale,
         out_scale, None, None, kv_offsets,
     )  # fmt: skip
-    if chunk_size is not None or alibi is not False:
-        options += (*_BEFORE_CHUNK_SIZE, chunk_size, alibi)
+    if chunk_size is not None or alibi is not False or batch_invariant is not False:
+        options += (*_BEFORE_CHUNK_SIZE, chunk_size, alibi, batch_invariant)
     if q_scale is not None or k_scale is not None or v_scale is not None:
         operands += (*_BEFORE_SCALES, q_scale, k_scale, v_scale)
     return attend(describe_ragged, options, operands)
@@ -219,6 +228,7 @@ def mla_decode(
     lse: Tensor | None = None,
     return_lse: bool = False,
     pdl: bool = True,
+    batch_invariant: bool = False,
 ) -> Any:
     """`decode` over a latent cache: one KV head, whose V is the first `latent_dim` columns of K.
 
@@ -238,6 +248,8 @@ def mla_decode(
         _MLA, "HND", q_len, None, None, None, return_lse, pdl, None, True, None, None, None, False,
         latent_dim, None, top_k,
     )  # fmt: skip
+    if batch_invariant is not False:
+        options = with_batch_invariance(options, batch_invariant)
     operands = (
         query, kv_cache, None, out, lse, None, page_table, kv_lens, q_offsets, sinks, None,
         softmax_scale, out_scale, None, None, None, top_k_lens,

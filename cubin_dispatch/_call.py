@@ -20,6 +20,7 @@ from ._arguments import (
     require_rank,
     require_shape,
 )
+from ._artifacts import settings
 from ._errors import InvalidArgumentError, UnsupportedProblemError
 from ._paged import describe_cache, describe_table
 from ._problem import DType, Operand, Phase, Problem, Scalar, Scale, Workspace
@@ -75,6 +76,7 @@ class Options(NamedTuple):
     out_scales_start: Any = 0
     chunk_size: Any = None
     alibi: Any = False
+    batch_invariant: Any = False
 
 
 class Operands(NamedTuple):
@@ -109,6 +111,11 @@ class Operands(NamedTuple):
     q_scale: Any = None
     k_scale: Any = None
     v_scale: Any = None
+    page_offsets: Any = None
+    mask_bits: Any = None
+    mask_offsets: Any = None
+    prefix_lens: Any = None
+    item_positions: Any = None
 
 
 SLOT = {name: slot for slot, name in enumerate(Operands._fields)}
@@ -119,6 +126,13 @@ def defaults(fields: type[Options | Operands], after: str, before: str) -> tuple
     between = fields._fields[fields._fields.index(after) + 1 : fields._fields.index(before)]
     return tuple(fields._field_defaults[name] for name in between)
 
+
+def with_batch_invariance(options: tuple[Any, ...], asked: Any) -> Any:
+    """`options`, however short it was cut, as a whole tuple."""
+    return (*options, *_BEFORE_INVARIANCE[len(options) :], asked)
+
+
+_BEFORE_INVARIANCE = tuple(map(Options._field_defaults.get, Options._fields[:-1]))
 
 Dtypes = dict[torch.dtype, DType]
 
@@ -174,6 +188,15 @@ class Call:
                 f"query has head_dim {width}, but {key.name} has {key.shape[-1]}"
                 f"{packed if key.dtype == DType.NVFP4 else ''}. They must match."
             )
+
+    def pages(self, batch_size: int) -> dict[str, Any]:
+        """Problem's `page_table` and `page_offsets`."""
+        if (offsets := self.optional("page_offsets", INDEX_DTYPES, "requests + 1")) is None:
+            return {"page_table": self.page_table(batch_size)}
+        require_requests(offsets, batch_size, extra_rows=1)
+        flat = self.operand("page_table", INDEX_DTYPES, "pages")
+        table = replace(flat, shape=(1, 1, *flat.shape), strides=(0, 0, *flat.strides))
+        return {"page_table": table, "page_offsets": offsets}
 
     def page_table(self, batch_size: int) -> Operand:
         name, shared = self.word("page_table"), self.options.shared_page_table
@@ -286,6 +309,10 @@ class Call:
         one_of("return_lse", options.return_lse, (False, True))
         one_of(word("causal"), options.causal, (False, True))
         one_of(word("pdl"), options.pdl, (None, False, True))
+        one_of(word("batch_invariant"), options.batch_invariant, (False, True))
+        spelling = options.dialect.spelling
+        if is_always_invariant := settings.is_on(settings.BATCH_INVARIANT):
+            spelling = {**spelling, "batch_invariant": settings.BATCH_INVARIANT}
         if (sinks := self.optional("sinks", FLOAT32)) is not None:
             require_shape(sinks, query.shape[1:2], "one logit for each query head")
         window_left = -1 if options.window_left is None else options.window_left
@@ -315,11 +342,12 @@ class Call:
             soft_cap=self._amount("soft_cap"),
             skip_softmax=self._amount("skip_softmax"),
             pdl=options.pdl is None or bool(options.pdl),
+            batch_invariant=is_always_invariant or bool(options.batch_invariant),
             follows_flashinfer=options.dialect.is_flashinfer,
             present_max_kv_len=None
             if self.given.max_kv_len is None
             else int(self.given.max_kv_len),
             v_starts_at_k=self._v_starts_at_k(value),
-            spelling=options.dialect.spelling,
+            spelling=spelling,
             **described,
         )

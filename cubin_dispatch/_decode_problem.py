@@ -35,7 +35,7 @@ def describe_decode(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Prob
         key=key,
         max_q_len=q_len,
         q_offsets=q_offsets,
-        page_table=call.page_table(batch_size),
+        **call.pages(batch_size),
         kv_lens=call.kv_lens(batch_size),
         draft_mask=draft_mask,
         **describe_nvfp4(call, query, key, value),

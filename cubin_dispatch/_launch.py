@@ -93,7 +93,7 @@ class LaunchSpec:
 class Selection:
     launches: tuple[LaunchSpec, ...]
     workspace_bytes: int = 0
-    derived_bytes: int = 0  # memory of our own, for inputs that a launch makes for the next
+    derived_bytes: int = 0  # memory of our own, for what a workspace cannot be trusted to hold
     # Where the bound on the KV lengths matters: the selection for another. Equal ones are one
     # object, and all agree in the memory and the slots that they use.
     for_bound: Callable[[int], Selection] | None = None

@@ -14,7 +14,6 @@ from ._arguments import (
 )
 from ._call import SLOT, Call
 from ._errors import InvalidArgumentError
-from ._paged import require_power_of_two_pages
 from ._problem import Operand, Phase, Problem
 
 
@@ -102,7 +101,6 @@ def describe_mla(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem
     elif call.given.top_k_lens is not None:
         raise InvalidArgumentError(f"{call.word('top_k_lens')} needs {call.word('top_k')} as well.")
     else:
-        require_power_of_two_pages(key, key.name)
         keys = {"page_table": call.page_table(batch_size)}
     if call.given.window_cache is not None:
         word = call.word("window_cache")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ._arguments import FLOAT_DTYPES, INDEX_DTYPES, Describer, one_of, require_rank, with_axes
-from ._errors import InvalidArgumentError, UnsupportedProblemError
+from ._errors import InvalidArgumentError
 from ._problem import Operand
 
 _SEQUENCES = (tuple, list)
@@ -60,17 +60,7 @@ def describe_cache(
     _, heads, page_size, width = key.shape
     if 0 in (heads, page_size, width, value.shape[-1]):
         raise InvalidArgumentError(f"{key.name} has an empty axis among {_AXES[kv_layout]}.")
-    require_power_of_two_pages(key, f"Read as kv_layout={kv_layout!r}, {key.name}")
     return key, value
-
-
-def require_power_of_two_pages(pool: Operand, subject: str) -> None:
-    if (page_size := pool.shape[2]) & (page_size - 1):
-        below = 1 << (page_size.bit_length() - 1)
-        raise UnsupportedProblemError(
-            f"{subject} has a page size of {page_size} tokens. It must be a power of two, such "
-            f"as {below} or {2 * below}."
-        )
 
 
 def describe_table(

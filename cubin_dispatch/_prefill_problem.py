@@ -17,6 +17,7 @@ from ._arguments import (
 from ._block_scales import describe_nvfp4, describe_sage
 from ._call import SLOT, Call, require_requests
 from ._errors import InvalidArgumentError, UnsupportedProblemError
+from ._masks import describe_masks
 from ._problem import DType, Operand, Phase, Problem, Scale
 
 _RAGGED_DTYPES = {**FLOAT_DTYPES, torch.int8: DType.INT8}
@@ -61,8 +62,10 @@ def _chunk_size(call: Call) -> int | None:
     return size
 
 
-def describe_logits(call: Call, query: Operand, key: Operand) -> dict[str, Any]:
-    """Problem's `chunk_size`, `alibi` and `input_scales`, which only prefill has."""
+def describe_logits(
+    call: Call, query: Operand, key: Operand, batch_size: int = 1
+) -> dict[str, Any]:
+    """The masks, biases and input scales of a Problem that only prefill has."""
     options, heads, kv_heads = call.options, query.shape[1], key.shape[1]
     one_of("alibi", options.alibi, (False, True))
     one_of(call.word("causal"), options.causal, (False, True))
@@ -77,6 +80,7 @@ def describe_logits(call: Call, query: Operand, key: Operand) -> dict[str, Any]:
         "chunk_size": chunk_size,
         "alibi": bool(options.alibi),
         "input_scales": tuple(_input_scale(call, *item) for item in counts.items()),
+        **describe_masks(call, batch_size),
     }
 
 
@@ -93,11 +97,11 @@ def describe_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Pro
         key=key,
         max_q_len=max_q_len,
         q_offsets=q_offsets,
-        page_table=call.page_table(batch_size),
+        **call.pages(batch_size),
         kv_lens=call.kv_lens(batch_size),
         paged_kv_offsets=None if call.given.kv_offsets is None else kv_offsets_of(call, batch_size),
         **describe_nvfp4(call, query, key, value),
-        **describe_logits(call, query, key),
+        **describe_logits(call, query, key, batch_size),
     )
 
 
@@ -141,5 +145,5 @@ def describe_ragged(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Prob
         sage=describe_sage(call),
         has_empty_rows=call.options.has_empty_rows,
         unused_out_scale=call.options.unused_out_scale,
-        **describe_logits(call, query, key),
+        **describe_logits(call, query, key, batch_size),
     )

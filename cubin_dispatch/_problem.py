@@ -20,6 +20,8 @@ class DType(enum.IntEnum):
     INT32 = 6
     UINT16 = 7
     INT8 = 8
+    UINT8 = 9
+    INT64 = 10
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -27,7 +29,7 @@ class DType(enum.IntEnum):
     @property
     def itemsize(self) -> int:
         """Bytes in one stored element."""
-        return (2, 2, 1, 1, 1, 4, 4, 2, 1)[self]
+        return (2, 2, 1, 1, 1, 4, 4, 2, 1, 1, 8)[self]
 
 
 class Phase(enum.IntEnum):
@@ -144,12 +146,19 @@ class Problem:
     natural_log_lse: bool = False  # instead of base 2
     q_offsets: Operand | None = None  # None: every request has max_q_len tokens
     kv_offsets: Operand | None = None  # in tokens
+    page_offsets: Operand | None = None  # where each request starts in a table of one row
     sparse_rows: Operand | None = None  # [tokens, top-k] of page * tokens per page + slot, or -1
     top_k_lens: Operand | None = None  # [tokens]: how many of those count
     window_cache: Operand | None = None  # the pool that the first 128 sparse rows name
     sinks: Operand | None = None
     causal: bool = True
     draft_mask: Operand | None = None  # [tokens, 16-bit words]
+    # [requests or 1, query tokens of one or 1, bytes], low bit first; it narrows the other masks.
+    mask_bits: Operand | None = None
+    mask_offsets: Operand | None = None  # the bit where a request's [q_len, kv_len] mask starts
+    # A token past its request's prefix sees that prefix and, from itself back, this many keys.
+    prefix_lens: Operand | None = None
+    item_positions: Operand | None = None  # [requests, tokens past the prefix]
     window_left: int | None = None
     soft_cap: float | None = None
     chunk_size: int | None = None  # a power of two; a token sees no key of an earlier chunk
@@ -162,6 +171,7 @@ class Problem:
     sage: SageScales | None = None
     parts: Parts | None = None
     pdl: bool = True
+    batch_invariant: bool = False  # a request's bits depend on nothing but that request
 
     # A family that is exact and balances its own work can ignore the rest.
     max_kv_len: Scalar | None = None  # a bound on the lengths

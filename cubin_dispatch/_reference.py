@@ -33,10 +33,12 @@ def attend(
     sinks: torch.Tensor | None = None,
     soft_cap: float | None = None,
     draft_mask: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Output and base-2 LSE of one request, whose last query is at the last key's position.
 
-    A boolean [q_len, q_len] `draft_mask` replaces causality among the last q_len keys.
+    A boolean [q_len, q_len] `draft_mask` replaces causality among the last q_len keys. A boolean
+    [q_len, kv_len] `mask` narrows all the others.
     """
     (q_len, num_heads, width), (kv_len, num_kv_heads, _) = q.shape, k.shape
     grouped = q.double().view(q_len, num_kv_heads, num_heads // num_kv_heads, width)
@@ -56,6 +58,8 @@ def attend(
         visible &= keys >= positions - window_left
     if chunk_size is not None:
         visible &= keys >= positions // chunk_size * chunk_size
+    if mask is not None:
+        visible &= mask
     scores = scores.masked_fill(~visible[:, None, None], -math.inf)
 
     lse = scores.logsumexp(-1)

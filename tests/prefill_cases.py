@@ -78,14 +78,28 @@ class PrefillCase(Case):
         return slice(self.starts[request], self.starts[request + 1])
 
     def expected(
-        self, softmax_scale=None, out_scale=1.0, q_scale=None, k_scale=None, v_scale=None, **options
+        self,
+        softmax_scale=None,
+        out_scale=1.0,
+        q_scale=None,
+        k_scale=None,
+        v_scale=None,
+        masks=None,
+        **options,
     ):
         scale = self.query.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
         query = scaled(self.query.double(), q_scale)
         keys = scaled(self.k.double().flatten(0, -3), k_scale)
         values = scaled(self.v.double().flatten(0, -3), v_scale)
         results = [
-            attend(query[self.rows(i)], keys[slots], values[slots], scale=scale, **options)
+            attend(
+                query[self.rows(i)],
+                keys[slots],
+                values[slots],
+                scale=scale,
+                mask=masks and masks[i],
+                **options,
+            )
             for i, slots in enumerate(s[:n] for s, n in zip(self.slots, self.lens, strict=True))
             if self.q_lens[i] or i == 0
         ]

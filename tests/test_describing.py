@@ -114,7 +114,6 @@ def test_sparse_mla_has_rows_for_each_token(describe):
         (MLA, {"kv_lora_rank": 256}),
         (MLA, {"query": empty(6, 16, 576)}),
         (MLA, {"query": empty(3, 4, 16, 576)[:, :2]}),
-        (MLA, {"kv_cache": empty(9, 48, 576)}),
         (MLA, {"out": empty(3, 16, 512)}),
         (MLA, {"lse": empty(6, 16)}),
         (MLA, {"sparse_mla_top_k_lens": ints(6)}),

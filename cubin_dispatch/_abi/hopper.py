@@ -44,6 +44,15 @@ class KernelParams(ctypes.Structure):
         ("q_scale_tensor", _declared_as("const float*")),  # these three may have one value a head
         ("k_scale_tensor", _declared_as("const float*")),
         ("v_scale_tensor", _declared_as("const float*")),
+        ("page_offsets", _declared_as("const int32_t*")),
+        ("mask_bits", _declared_as("const uint8_t*")),
+        ("mask_offsets", _declared_as("const int64_t*")),
+        ("prefix_lens", _declared_as("const int32_t*")),
+        ("item_positions", _declared_as("const uint16_t*")),
+        ("mask_bytes", c_int64),  # from the first to the last
+        ("mask_request_bytes", c_int64),
+        ("mask_token_bytes", c_int64),
+        ("items_request_stride", c_int64),
         ("stats_token_stride", c_int64),
         ("stats_head_stride", c_int64),
         ("q_token_stride", c_int64),
@@ -78,7 +87,10 @@ class KernelParams(ctypes.Structure):
         ("head_dim_qk", c_int32),
         ("head_dim_v", c_int32),
         ("num_pages", c_uint32),
-        ("tokens_per_page_log2", c_int32),
+        ("tokens_per_page", c_int32),
+        ("tokens_per_page_log2", c_int32),  # rounded up
+        ("page_reciprocal", c_uint32),  # 2 ** (31 + that) / tokens_per_page, rounded up
+        ("table_width", c_int32),
         ("kv_capacity", c_int32),  # tokens that a row of the page table can name
         ("window_left", c_int32),
         ("qk_scale", c_float),
@@ -94,6 +106,10 @@ class KernelParams(ctypes.Structure):
         ("causal", c_int32),
         ("chunk_mask", c_int32),  # position & chunk_mask is the chunk's first key; 0: off
         ("alibi", c_int32),
+        ("has_mask_bits", c_int32),  # an empty mask has a null pointer
+        ("mask_tokens", c_int32),  # how many of a request's a mask without offsets covers
+        ("mask_keys", c_int32),
+        ("items_width", c_int32),
         ("heads_per_tile", c_int32),
         ("inverse_heads_per_tile", c_int32),  # in 16-bit fixed point
         ("tokens_per_tile", c_uint32),
@@ -110,6 +126,10 @@ class KernelParams(ctypes.Structure):
         ("record_bytes", c_uint32),  # of scratch, for each CTA
         ("merge_cost", c_float),  # of merging one helper's record, in KV tiles
         ("prefetch_tiles", c_int32),
+        ("records_per_rank", c_int32),
+        # Batch invariance: a request's KV tiles go in chunks that depend on their number alone.
+        ("chunk_tiles", c_int32),  # while there are few enough chunks; 0: off
+        ("most_chunks", c_int32),
         # Merge
         ("num_parts", c_int32),
         ("num_heads", c_uint32),
@@ -125,6 +145,7 @@ class Mask(enum.IntEnum):
     DRAFT = 2
     NONE = 3
     CHUNKED = 4
+    CUSTOM = 5  # bits or items, on top of any of the others
     LISTED = 7  # each query token names its cache rows
 
 
@@ -140,4 +161,5 @@ KEY = KeyFormat(
     value_dim_by_16=6,
     tile_q_by_8=6,
     tile_kv_by_16=5,
+    fixed_chunks=1,
 )

@@ -11,6 +11,7 @@ TOKENS = "CUBIN_DISPATCH_TOKENS"
 MANIFESTS = "CUBIN_DISPATCH_MANIFESTS"
 RECORD = "CUBIN_DISPATCH_RECORD"
 MAX_FILE_BYTES = "CUBIN_DISPATCH_MAX_FILE_BYTES"
+BATCH_INVARIANT = "CUBIN_DISPATCH_BATCH_INVARIANT"
 FLASHINFER_REPOSITORY = "FLASHINFER_CUBINS_REPOSITORY"
 FLASHINFER_DIRECTORY = "FLASHINFER_CUBIN_DIR"
 
@@ -30,13 +31,17 @@ def cache_directory() -> str:
     return platformdirs.user_cache_dir("cubin-dispatch")
 
 
-def is_offline() -> bool:
-    value = os.environ.get(OFFLINE, "").strip().lower()
+def is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip().lower()
     if value in ("1", "true", "yes", "on"):
         return True
     if value in ("", "0", "false", "no", "off"):
         return False
-    raise InvalidArgumentError(f"{OFFLINE} is {value!r}. Set it to 1 or 0.")
+    raise InvalidArgumentError(f"{variable} is {value!r}. Set it to 1 or 0.")
+
+
+def is_offline() -> bool:
+    return is_on(OFFLINE)
 
 
 def max_file_bytes() -> int:

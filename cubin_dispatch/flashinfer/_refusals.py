@@ -20,7 +20,6 @@ _FEATURES = {
     "kv_cache_sf": (None, "NVFP4 needs trtllm_batch_decode_with_kv_cache on a Blackwell GPU"),
     "use_fp16_softmax": (False, _VARIANT),
     "uses_spcompress": (False, _VARIANT),
-    "batch_invariant": (False, _VARIANT),
     "cute_dsl_impl": ("auto", _VARIANT),
     "kv_scale_format": ("auto", "Caches with inline scales are not read. Pass bf16 or e4m3 rows"),
     "window_right": (-1, _WINDOWS),

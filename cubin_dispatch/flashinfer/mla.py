@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._arguments import integer, one_of, require_tensor
+from .._call import with_batch_invariance
 from .._dispatch import attend
 from .._mla_problem import describe_mla
 from ._refusals import refuse_features
@@ -74,8 +75,8 @@ def trtllm_batch_decode_with_kv_cache_mla(
     Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2 unless told otherwise.
     """
     if causal_seqlens_kv_global is not None or (
-        (cute_dsl_impl, kv_scale_format, enable_dcp, cp_world, cp_rank, batch_invariant)
-        != ("auto", "auto", False, 1, 0, False)
+        (cute_dsl_impl, kv_scale_format, enable_dcp, cp_world, cp_rank)
+        != ("auto", "auto", False, 1, 0)
         or use_fp16_softmax is not None
     ):
         refuse_features(
@@ -86,7 +87,6 @@ def trtllm_batch_decode_with_kv_cache_mla(
             cp_rank=cp_rank,
             causal_seqlens_kv_global=causal_seqlens_kv_global,
             use_fp16_softmax=use_fp16_softmax,
-            batch_invariant=batch_invariant,
         )
     if backend not in _BACKENDS or return_lse_base is not None:
         one_of("backend", backend, _BACKENDS)
@@ -98,6 +98,8 @@ def trtllm_batch_decode_with_kv_cache_mla(
         bool(uses_shared_paged_kv_idx), True, None, skip_softmax_threshold_scale_factor, None,
         False, kv_lora_rank, qk_rope_head_dim, sparse_mla_top_k, return_lse_base == "basee",
     )  # fmt: skip
+    if batch_invariant is not False:
+        options = with_batch_invariance(options, batch_invariant)
     operands = (
         query, kv_cache, None, out, lse, workspace_buffer, block_tables, seq_lens, cum_seq_lens_q,
         sinks, None, bmm1_scale, bmm2_scale, max_seq_len, multi_ctas_kv_counter_buffer, None,

@@ -14,7 +14,7 @@ __device__ inline void run_math(const KernelParams& p, Shared& smem, int warp) {
   const float scale_log2 = read_scale(p.qk_scale, p.qk_scale_tensor) * kLog2E;
   const float out_scale = read_scale(p.out_scale, p.out_scale_tensor);
 
-  while (true) {
+  for (int chunk = 0;;) {
     queue.wait_until_full();
     const Work& work = smem.work[queue.slot];
     const Request request = work.request;
@@ -25,7 +25,9 @@ __device__ inline void run_math(const KernelParams& p, Shared& smem, int warp) {
     const int num_slices = has_rows ? seat.num_slices : 0;
     Accumulator acc;
     int corrupt = request.corrupt;
-    for (int tile = work.tiles.begin, end = work.tiles.end; tile < end; ++tile) {
+    const int begin = work.tiles.begin + chunk * work.chunk_tiles;
+    for (int tile = begin, end = min(begin + work.chunk_tiles, work.tiles.end); tile < end;
+         ++tile) {
       const int first_key =
           (tile << p.tile_tokens_log2) + seat.member * seat.num_slices * kSliceTokens;
       ring.wait_until_full();
@@ -37,8 +39,11 @@ __device__ inline void run_math(const KernelParams& p, Shared& smem, int warp) {
       }
       ring.release_and_advance();
     }
-    finish(p, smem.exchange, seat, work, acc, corrupt, out_scale);
-    queue.release_and_advance();
+    finish(p, smem.exchange, seat, work, chunk, acc, corrupt, out_scale);
+    if (++chunk >= work.num_chunks) {
+      chunk = 0;
+      queue.release_and_advance();
+    }
   }
 }
 

@@ -19,9 +19,7 @@ __device__ Part load_part(const uint8_t* values, const float* lse) {
 }
 
 __device__ float2 unpack(uint32_t pair) {
-  if constexpr (kType == DType::kBf16) {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
-  }
+  if constexpr (kType == DType::kBf16) return {low_bf16(pair), high_bf16(pair)};
   float2 values;
   asm("{ .reg .b16 low, high;"
       "  mov.b32 {low, high}, %2;"

@@ -4,7 +4,8 @@
 // A CTA of layer 0 has three warpgroups around a ring of stages, each a tile of 64 keys. The scorer
 // keeps the query in registers, which leaves shared memory to the ring and halves what Q K^T reads
 // from it, and turns each tile into softmax weights. Two accumulators each multiply those into half
-// of the output columns, and refill the ring. CTAs of layer 1 merge the requests that were split.
+// of the output columns, and refill the ring. CTAs of layer 1 merge the requests that were split;
+// with fixed chunks there is no such layer, and mla_merge.cu follows.
 #include "mla/accumulator.cuh"
 #include "mla/merger.cuh"
 #include "mla/scorer.cuh"
@@ -32,7 +33,7 @@ __device__ inline void change_registers_to() {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     KERNEL_NAME(const __grid_constant__ KernelParams p) {
   let_next_grid_start();  // it finds no room before this grid's CTAs leave
-  if (blockIdx.z == 1) {
+  if (!kFixedChunks && blockIdx.z == 1) {
     run_merger(p, dynamic_shared<MergerShared>());
     return;
   }

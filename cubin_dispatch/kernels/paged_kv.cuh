@@ -7,6 +7,8 @@
 #pragma once
 #include "kv_tile.cuh"
 #include "mask.cuh"
+#include "page_table.cuh"
+#include "warp.cuh"
 
 // TMA moves a box of rows an instruction. Smaller pages are gathered 16 bytes a lane.
 __device__ inline bool uses_tma(const KernelParams& p) { return p.box_tokens_log2 >= 0; }
@@ -44,17 +46,17 @@ class PagedKv {
 
   // Starts reading the table for the next request to be opened, without waiting for it.
   __device__ void look_ahead(const Request& request, int first_tile) {
-    const int32_t* row = p.page_table + request.index * p.table_request_stride;
-    upcoming = read_entry(row, request.kv_len, window_of(first_tile) * 32 + lane());
+    upcoming_table = entries_of(p, request.index, first_entry_of(p, request.index, request.kv_len));
+    if (uses_tma(p)) upcoming = read_window(upcoming_table, request.kv_len, window_of(first_tile));
   }
 
   // Follows look_ahead with the same arguments. Tiles must then come in order.
   __device__ void open(const Request& request, int first_tile) {
-    table = p.page_table + request.index * p.table_request_stride;
+    table = upcoming_table;
     keys = keys_seen_by_any(p, request);
+    if (!uses_tma(p)) return read_row_pages(first_tile);
     window_index = window_of(first_tile) - 1;
     next_window = upcoming;
-    if (!uses_tma(p)) read_row_pages(first_tile);
   }
 
   __device__ void prefetch_to_l2(const Box& box) const {
@@ -78,27 +80,28 @@ class PagedKv {
     }
   }
 
-  // A tile has at most 32 boxes, and its pages lie in one window.
+  // A tile has at most 32 boxes, and they lie in one window.
   __device__ Box box_of_lane(int tile) {
     while (window_index < window_of(tile)) {
       window = next_window;
-      next_window = read_entry(table, keys.end, (++window_index + 1) * 32 + lane());
+      next_window = read_window(table, keys.end, ++window_index + 1);
     }
-    const int row = lane() << p.box_tokens_log2;
+    const int row = lane_index() << p.box_tokens_log2;
     const int key = key_of(tile, row);
-    const int holder = (key >> p.tokens_per_page_log2) % 32;
+    const int holder = (key >> p.box_tokens_log2) % 32;
     const Pages pages = {__shfl_sync(kAllLanes, window.k, holder),
                          __shfl_sync(kAllLanes, window.v, holder)};
     const bool needed = row < Tile::kRows && keys.overlaps(key, 1 << p.box_tokens_log2);
     const bool any_bad = __any_sync(kAllLanes, needed && outside_pool(pages));
     const int rows = __popc(__ballot_sync(kAllLanes, needed)) << p.box_tokens_log2;
-    return {row, slot_of(key), head_of(row), pages, needed, any_bad, 2 * rows * Tile::kRowBytes};
+    return {row,     slot_number(p, key),       head_of(row), pages, needed,
+            any_bad, 2 * rows * Tile::kRowBytes};
   }
 
   __device__ void load_boxes(const Box& box, Barrier& full, KvStage<Tile>& stage,
                              int& bad_page) const {
     const uint64_t policy = l2_evict_first_policy();  // spares queries, tables and weights
-    if (lane() == 0) {
+    if (lane_index() == 0) {
       bad_page = box.any_bad;
       barrier_arrive_expecting(full, box.tile_bytes);
     }
@@ -126,9 +129,9 @@ class PagedKv {
  private:
   const KernelParams& p;
   const int first_head;
-  const int32_t* table;
+  const int32_t *table, *upcoming_table;
   KeyRange keys;
-  // For TMA: 32 table entries, one a lane, and the next 32 already on their way.
+  // For TMA: the pages of 32 boxes, one a lane, and the next 32 already on their way.
   Pages window, next_window, upcoming;
   int window_index;
   // For gathering: a warp takes its rows in rounds, and each lane knows one row's page of each.
@@ -137,12 +140,10 @@ class PagedKv {
   static constexpr int kRounds = kRowsPerWarp / kRoundRows;
   Pages row_pages[kRounds];
 
-  __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int gather_warp() { return threadIdx.x / 32 % kGatherWarps; }
   __device__ static int first_row_of(int round) {
     return gather_warp() * kRowsPerWarp + round * kRoundRows;
   }
-  __device__ int slot_of(int key) const { return key & ((1 << p.tokens_per_page_log2) - 1); }
   __device__ int head_of(int row) const { return first_head + (row >> p.tile_tokens_log2); }
   __device__ int key_of(int tile, int row) const {
     return (tile << p.tile_tokens_log2) + (row & ((1 << p.tile_tokens_log2) - 1));
@@ -152,20 +153,23 @@ class PagedKv {
     return max(static_cast<uint32_t>(pages.k), static_cast<uint32_t>(pages.v)) >= p.num_pages;
   }
 
-  __device__ int window_of(int tile) const {
-    return key_of(tile, 0) >> p.tokens_per_page_log2 >> 5;
+  __device__ int window_of(int tile) const { return key_of(tile, 0) >> p.box_tokens_log2 >> 5; }
+
+  __device__ Pages read_entry(const int32_t* row, int kv_len, int key) const {
+    if (key >= kv_len) return {0, 0};
+    const int32_t* entry = row + page_number(p, key);
+    return {load_coherent(entry), load_coherent(entry + p.table_v_offset)};
   }
 
-  __device__ Pages read_entry(const int32_t* row, int kv_len, int entry) const {
-    if (entry > (kv_len - 1) >> p.tokens_per_page_log2) return {0, 0};
-    return {load_coherent(row + entry), load_coherent(row + p.table_v_offset + entry)};
+  __device__ Pages read_window(const int32_t* row, int kv_len, int index) const {
+    return read_entry(row, kv_len, (index * 32 + lane_index()) << p.box_tokens_log2);
   }
 
   __device__ void read_row_pages(int tile) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int key = key_of(tile, first_row_of(round) + lane() % kRoundRows);
-      row_pages[round] = read_entry(table, keys.end, key >> p.tokens_per_page_log2);
+      const int key = key_of(tile, first_row_of(round) + lane_index() % kRoundRows);
+      row_pages[round] = read_entry(table, keys.end, key);
     }
   }
 
@@ -173,10 +177,10 @@ class PagedKv {
   __device__ static void copy_rows(Tile& tile, int first_row, const uint8_t* pool, int64_t offset,
                                    int width) {
     constexpr int kLanesPerRow = Tile::kRowBytes / 16;
-    const int byte = lane() % kLanesPerRow * 16;
+    const int byte = lane_index() % kLanesPerRow * 16;
 #pragma unroll
     for (int step = 0; step < kRoundRows * kLanesPerRow / 32; ++step) {
-      const int row = step * (32 / kLanesPerRow) + lane() / kLanesPerRow;
+      const int row = step * (32 / kLanesPerRow) + lane_index() / kLanesPerRow;
       const int64_t source = __shfl_sync(kAllLanes, offset, row);
       const bool valid = source >= 0 && byte < width * kElementBytes;
       copy_16_async(shared_address(&tile) + Tile::offset_of(first_row + row, byte),
@@ -194,8 +198,8 @@ class PagedKv {
     bool bad = false;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const int row = first_row_of(round) + lane() % kRoundRows;
-      const int key = key_of(tile, row), slot = slot_of(key), head = head_of(row);
+      const int row = first_row_of(round) + lane_index() % kRoundRows;
+      const int key = key_of(tile, row), slot = slot_number(p, key), head = head_of(row);
       const auto [k, v] = pages[round];
       bad |= keys.contains(key) && outside_pool({k, v});
       const bool valid = keys.contains(key) && !bad;
@@ -206,7 +210,7 @@ class PagedKv {
     }
     barrier_arrive_after_copies(cursor.full());
     const bool any_bad = __any_sync(kAllLanes, bad);
-    if (lane() == 0) {
+    if (lane_index() == 0) {
       reinterpret_cast<uint8_t*>(&bad_page)[gather_warp()] = any_bad;
       barrier_arrive(cursor.full());
     }

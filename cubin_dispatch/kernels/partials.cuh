@@ -4,18 +4,19 @@
 #include "scheduler.cuh"
 #include "softmax.cuh"
 
-// One grid row's share of scratch: a mark for each rank, then row 0 of each rank, and so on. A mark
-// is padded to 16 bytes. A row is (max, sum), padded likewise, and kWidth columns. The host
-// provides record_bytes for each rank's mark and rows.
+// One grid row's share of scratch: a mark for each rank, then row 0 of each record, and so on. A
+// mark is padded to 16 bytes. A row is (max, sum), padded likewise, and kWidth columns. The host
+// provides record_bytes for each rank's mark and records.
 template <int kWidth>
 class Records {
  public:
   __device__ explicit Records(const KernelParams& p)
       : marks(reinterpret_cast<float4*>(p.scratch + static_cast<uint64_t>(grid_row() * gridDim.x) *
-                                                        p.record_bytes)) {}
+                                                        p.record_bytes)),
+        num_records(gridDim.x * p.records_per_rank) {}
 
-  __device__ void write(int row, int column, const Partial& partial) const {
-    float4* mine = my_row(row);
+  __device__ void write(int record, int row, int column, const Partial& partial) const {
+    float4* mine = row_of(record, row);
     if (column == 0) *reinterpret_cast<float2*>(mine) = {partial.max, partial.sum};
     mine[1 + column / 4] = partial.out;
   }
@@ -38,32 +39,41 @@ class Records {
     }
   }
 
-  // In rank order, so that results repeat bit for bit, and kBatch at a time, so that loads overlap.
+  __device__ Partial read(int record, int row, int column) const {
+    return load(row_of(record, row), column);
+  }
+
+  // In order, so that results repeat bit for bit, and kBatch at a time, so that loads overlap.
   template <int kBatch>
-  __device__ void merge_helpers(int num_helpers, int row, int column, Partial& total) const {
-    const float4* theirs = my_row(row) + kRowVectors;
+  __device__ void append_to(Partial& total, int first, int count, int row, int column) const {
+    const float4* theirs = row_of(first, row);
 #pragma unroll 1
-    for (int left = num_helpers; left > 0; left -= kBatch, theirs += kBatch * kRowVectors) {
+    for (int left = count; left > 0; left -= kBatch, theirs += kBatch * kRowVectors) {
       Partial batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const float4* one = theirs + i * kRowVectors;
-        if (i < left) {
-          const float2 statistics = load_coherent(reinterpret_cast<const float2*>(one));
-          batch[i] = {statistics.x, statistics.y, load_coherent(one + 1 + column / 4)};
-        }
+        if (i < left) batch[i] = load(theirs + i * kRowVectors, column);
       }
-      total.merge(batch);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i < left) total.append(batch[i]);
+      }
     }
   }
 
  private:
   static constexpr int kRowVectors = 1 + kWidth / 4;
   float4* marks;
+  int num_records;
+
+  __device__ static Partial load(const float4* row, int column) {
+    const float2 statistics = load_coherent(reinterpret_cast<const float2*>(row));
+    return {statistics.x, statistics.y, load_coherent(row + 1 + column / 4)};
+  }
 
   __device__ uint64_t* mark_of(int rank) const { return reinterpret_cast<uint64_t*>(marks + rank); }
 
-  __device__ float4* my_row(int row) const {
-    return marks + gridDim.x + (row * gridDim.x + split_rank()) * kRowVectors;
+  __device__ float4* row_of(int record, int row) const {
+    return marks + gridDim.x + (row * num_records + record) * kRowVectors;
   }
 };

@@ -252,10 +252,9 @@ __device__ inline void tma_load(uint32_t destination, const TensorMap& map, Coor
 }
 
 __device__ inline void tma_prefetch_to_l2(const TensorMap& map, Coordinates5 at) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v)
-      : "memory");
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(at.v)
+               : "memory");
 }
 
 // Warp-level matrices
@@ -361,6 +360,9 @@ __device__ inline uint32_t fp16_pair_to_bf16(uint32_t pair) {
       : "r"(pair));
   return pack_pair<DType::kBf16>(low, high);
 }
+
+__device__ inline float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ inline float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xffff0000u); }
 
 // Four e4m3 values as two fp16 pairs; exact.
 __device__ inline uint2 widen_e4m3(uint32_t four) {

@@ -4,8 +4,10 @@
 // tiles, and the gridDim.x CTAs of a grid row take equal runs of units. The CTA that holds a
 // request's opening unit owns its output; CTAs that hold later tiles are its helpers. A CTA
 // therefore helps at most once, with its first piece of work, and is helped at most once, with
-// its last.
+// its last. For batch invariance each cut moves to the nearest end of a chunk, past the first.
 #pragma once
+#include "chunks.cuh"
+#include "page_table.cuh"
 #include "request.cuh"
 #include "warp.cuh"
 
@@ -18,6 +20,10 @@ struct Work {
   TileRange tiles;
   int is_helper;
   int num_helpers;  // the CTAs of the next ranks
+  // Without batch invariance the work is one chunk. With it, a helper may be left with none.
+  int chunk_tiles, num_chunks;
+  int first_record;   // the first chunk's; those of the request's later chunks follow it
+  int later_records;  // that helpers write
 };
 
 __device__ inline int grid_row() { return blockIdx.z * gridDim.y + blockIdx.y; }
@@ -73,6 +79,11 @@ class SplitScheduler {
     work.tiles = {all.begin + max(begin - opening - 1, 0), all.end - max(last + 1 - end, 0)};
     work.is_helper = opening < begin;
     work.num_helpers = work.is_helper || last < end ? 0 : rank_holding(last) - split_rank();
+    work.chunk_tiles = work.tiles.end - work.tiles.begin;
+    work.num_chunks = 1;
+    work.first_record = split_rank();
+    work.later_records = work.num_helpers;
+    if (p.chunk_tiles) cut_at_chunks(work, all, opening);
     return true;
   }
 
@@ -92,7 +103,24 @@ class SplitScheduler {
   int next_window, units_before_next_window;
 
   __device__ Request read_clamped(int index) const {
-    return read_request(p, min(index, p.batch_size - 1));
+    index = min(index, p.batch_size - 1);
+    return read_request(p, index, capacity_of(p, index));
+  }
+
+  // A request's records are its owner's, from the second on.
+  __device__ void cut_at_chunks(Work& work, TileRange all, int opening) const {
+    const int tiles = all.end - all.begin;
+    const Chunks chunks(p, tiles);
+    const auto chunks_before = [&](int tile) {
+      return max(chunks.before(tile - all.begin, tiles), 1);
+    };
+    const int first = work.is_helper ? chunks_before(work.tiles.begin) : 0;
+    const int past = chunks_before(work.tiles.end), size = chunks.size;
+    work.tiles = {all.begin + min(first * size, tiles), all.begin + min(past * size, tiles)};
+    work.chunk_tiles = size;
+    work.num_chunks = past - first;
+    work.first_record = rank_holding(opening) * p.records_per_rank + 1 + first;
+    work.later_records = work.is_helper ? 0 : chunks.count - past;
   }
 
   __device__ int units_of(const Request& candidate, int index) const {

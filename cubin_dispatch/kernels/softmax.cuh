@@ -50,6 +50,17 @@ struct Partial {
     for (const Partial& other : others) add(other);
   }
 
+  // Leaves the compiler no choice of what to fuse, so that every use gives the same bits.
+  __device__ void append(const Partial& next) {
+    const float top = fmaxf(max, next.max);
+    const float mine = fast_exp2(max - top), theirs = fast_exp2(next.max - top);
+    const auto mix = [&](float a, float b) { return __fmaf_rn(a, mine, __fmul_rn(b, theirs)); };
+    max = top;
+    sum = mix(sum, next.sum);
+    out = {mix(out.x, next.out.x), mix(out.y, next.out.y), mix(out.z, next.out.z),
+           mix(out.w, next.out.w)};
+  }
+
   // A sink is a key with no value.
   __device__ void add_sink(float natural_logit) {
     const Partial sink[] = {{natural_logit * kLog2E, 1}};

@@ -15,3 +15,13 @@ __device__ inline int inclusive_sum(int value) {
   }
   return value;
 }
+
+// Over each aligned run of `lanes`, a power of two.
+template <class Combine>
+__device__ inline float across_lanes(float value, int lanes, Combine combine) {
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}

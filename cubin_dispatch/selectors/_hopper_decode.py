@@ -11,13 +11,13 @@ from .._launch import Dim3, FieldValue, Kernel, LaunchSpec, Selection
 from .._problem import Device, Phase, Problem
 from ._hopper_index import HEAD_DIM_STEP, HopperIndex
 from ._hopper_operands import (
+    box_tokens_for,
     check_layouts,
     kv_capacity,
     operand_fields,
     pool_tensor_map,
-    scratch_address,
     uses_tma,
-    workspace_bytes,
+    with_scratch,
 )
 
 MATH_WARPS = 4
@@ -29,6 +29,10 @@ _CTA_RESERVED_BYTES = 1 << 10
 # Below this much K and V, latency matters more than bandwidth.
 _BRIEF_LAUNCH_BYTES = 16 << 20
 _MAX_GRID_YZ = 65535
+_MOST_WARP_ROWS = 16
+# Of batch-invariant calls. Shorter chunks balance better, and each costs a record and its merge.
+_CHUNK_TILES = 8
+_FEWEST_CHUNKS, _MOST_CHUNKS, _CHUNK_ROWS = 8, 64, 512
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ def _place(problem: Problem, kernel: Kernel, tiling: _Tiling) -> tuple[Kernel, i
     if tiling.row_tiles == MATH_WARPS and fits_twice(kernel.shared_bytes):
         return kernel, 2  # four warps cannot keep up with this many rows
     token_bytes = 2 * problem.num_kv_heads * tiling.head_dim * problem.key.dtype.itemsize
-    if problem.batch_size * kv_capacity(problem) * token_bytes <= _BRIEF_LAUNCH_BYTES:
+    table_rows = 1 if problem.page_offsets else problem.batch_size
+    if table_rows * kv_capacity(problem) * token_bytes <= _BRIEF_LAUNCH_BYTES:
         return kernel, 1  # leaves room for the next launch to get ready
     # With no such room, the next launch starts on each SM as that one finishes, and so prefetches
     # just when DRAM has time to spare: up to 4% faster.
@@ -92,12 +97,15 @@ def _choose_cluster(problem: Problem, device: Device, head_groups: int) -> Dim3:
 def _choose_tiling(problem: Problem, device: Device, kernel: Kernel, query_rows: int) -> _Tiling:
     key = KEY.unpack(kernel.key)
     warp_rows = 8 * key["tile_q_by_8"]
-    row_tiles = min(1 << (-(-query_rows // warp_rows) - 1).bit_length(), MATH_WARPS)
+    # How the warps share the keys decides the bits, so with invariance the model alone sets it.
+    is_fixed = problem.batch_invariant
+    needed = -(-problem.group_size // _MOST_WARP_ROWS) if is_fixed else -(-query_rows // warp_rows)
+    row_tiles = min(1 << (needed - 1).bit_length(), MATH_WARPS)
     return _Tiling(
         head_dim=key["head_dim_by_16"] * HEAD_DIM_STEP,
         warp_rows=warp_rows,
         tile_rows=16 * key["tile_kv_by_16"],
-        heads=_choose_heads_per_cta(problem, device, MATH_WARPS // row_tiles),
+        heads=1 if is_fixed else _choose_heads_per_cta(problem, device, MATH_WARPS // row_tiles),
         row_tiles=row_tiles,
     )
 
@@ -105,7 +113,7 @@ def _choose_tiling(problem: Problem, device: Device, kernel: Kernel, query_rows:
 def _loader_fields(problem: Problem, tiling: _Tiling) -> dict[str, FieldValue]:
     if not uses_tma(problem):
         return {"box_tokens_log2": -1}
-    box_tokens = min(problem.tokens_per_page, tiling.tile_tokens)
+    box_tokens = box_tokens_for(problem, tiling.tile_tokens)
     return {
         "box_tokens_log2": _log2(box_tokens),
         "k_map": pool_tensor_map(problem.key, tiling.head_dim, box_tokens),
@@ -114,14 +122,26 @@ def _loader_fields(problem: Problem, tiling: _Tiling) -> dict[str, FieldValue]:
     }
 
 
-def _check_size(problem: Problem, tiling: _Tiling, grid_rows: int) -> None:
-    units = problem.batch_size * (kv_capacity(problem) // tiling.tile_tokens + 2)
-    if units >= 1 << 31 or grid_rows > _MAX_GRID_YZ:
+def _checked_capacity(problem: Problem, tiling: _Tiling, grid_rows: int) -> int:
+    """The scheduler counts all requests' tiles in 31 bits."""
+    capacity = kv_capacity(problem)
+    countable = (((1 << 31) - 1) // problem.batch_size - 2) * tiling.tile_tokens
+    if problem.page_offsets:  # any one request might have the whole table, but not all of them
+        capacity = min(capacity, countable)
+    if not 0 <= capacity <= countable or grid_rows > _MAX_GRID_YZ:
         raise UnsupportedProblemError(
             f"{problem.query.name} of shape {problem.query.shape} and a page table "
             f"for {kv_capacity(problem)} tokens a request are too large for one launch. "
             "Split the batch."
         )
+    return capacity
+
+
+def _most_chunks(problem: Problem) -> int:
+    """0 without batch invariance. More rows make larger records, and so get fewer."""
+    if not problem.batch_invariant:
+        return 0
+    return min(max(_CHUNK_ROWS // problem.group_size, _FEWEST_CHUNKS), _MOST_CHUNKS)
 
 
 def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
@@ -134,21 +154,27 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     tiling = _choose_tiling(problem, device, kernel, query_rows)
     cta_rows = tiling.row_tiles * tiling.warp_rows
     head_groups, row_groups = problem.num_kv_heads // tiling.heads, -(-query_rows // cta_rows)
-    _check_size(problem, tiling, max(head_groups, row_groups))
+    capacity = _checked_capacity(problem, tiling, max(head_groups, row_groups))
     kernel, ctas_per_sm = _place(problem, kernel, tiling)
     splits = max(1, ctas_per_sm * device.sm_count // (head_groups * row_groups))
 
     # The format is that of Records, in kernels/partials.cuh.
     partial_row_bytes = 16 + 4 * tiling.head_dim
-    record_bytes = 16 + tiling.heads * cta_rows * partial_row_bytes
-    scratch_bytes = splits * head_groups * row_groups * record_bytes if splits > 1 else 0
+    most_chunks = _most_chunks(problem)
+    record_rows = min(query_rows, cta_rows) if tiling.heads == 1 else tiling.heads * cta_rows
+    record_bytes = 16 + (1 + most_chunks) * record_rows * partial_row_bytes
+    has_records = splits > 1 or problem.batch_invariant
+    scratch_bytes = splits * head_groups * row_groups * record_bytes * has_records
     merged_bytes = tiling.heads * min(query_rows, cta_rows) * partial_row_bytes
     stage_bytes = 2 * tiling.tile_rows * tiling.head_dim * problem.key.dtype.itemsize
 
     fields = {
         **operand_fields(problem),
         **_loader_fields(problem, tiling),
-        "scratch": scratch_address(problem),
+        "kv_capacity": capacity,
+        "chunk_tiles": _CHUNK_TILES if problem.batch_invariant else 0,
+        "most_chunks": most_chunks,
+        "records_per_rank": 1 + most_chunks,
         "record_bytes": record_bytes,
         "merge_cost": merged_bytes / stage_bytes,
         "heads_per_cta_log2": _log2(tiling.heads),
@@ -156,7 +182,5 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
         "tile_tokens_log2": _log2(tiling.tile_tokens),
     }
     grid, cluster = (splits, head_groups, row_groups), _choose_cluster(problem, device, head_groups)
-    return Selection(
-        launches=(LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, cluster),),
-        workspace_bytes=workspace_bytes(problem, scratch_bytes),
-    )
+    launch = LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, cluster)
+    return with_scratch(problem, [launch], scratch_bytes)

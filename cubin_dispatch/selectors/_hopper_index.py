@@ -14,6 +14,8 @@ _SHAPE = ("head_dim_by_16", "value_dim_by_16", "tile_q_by_8", "tile_kv_by_16")
 def _mask_of(problem: Problem) -> Mask:
     if problem.draft_mask is not None:
         return Mask.DRAFT
+    if problem.mask_bits or problem.prefix_lens:
+        return Mask.CUSTOM
     if problem.chunk_size is not None:
         return Mask.CHUNKED
     if problem.window_left is not None:
@@ -22,7 +24,7 @@ def _mask_of(problem: Problem) -> Mask:
 
 
 def _page_log2_of(problem: Problem) -> int:
-    if problem.page_table is None:
+    if problem.page_table is None or problem.tokens_per_page.bit_count() > 1:
         return DYNAMIC_PAGE
     return min(problem.tokens_per_page.bit_length() - 1, DYNAMIC_PAGE)
 
@@ -62,6 +64,7 @@ class HopperIndex:
                     tokens_per_page_log2=page,
                     q_dtype=problem.query.dtype,
                     kv_dtype=problem.key.dtype,
+                    fixed_chunks=False,
                     **dict(zip(_SHAPE, shape, strict=True)),
                 )
 

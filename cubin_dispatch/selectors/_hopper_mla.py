@@ -10,7 +10,13 @@ from .._errors import UnsupportedProblemError
 from .._launch import Address, FieldValue, Kernel, LaunchSpec, Selection, TensorMap
 from .._problem import Device, DType, Operand, Phase, Problem
 from ._hopper_index import HopperIndex
-from ._hopper_operands import check_layouts, fits_tensor_map, kv_capacity, operand_fields
+from ._hopper_operands import (
+    check_layouts,
+    fits_tensor_map,
+    kv_capacity,
+    operand_fields,
+    with_scratch,
+)
 
 TILE_ROWS = TILE_KEYS = PANEL_COLUMNS = ROTARY_DIM = 64
 LATENT_DIMS = (256, 512)
@@ -25,11 +31,19 @@ _MARK_BYTES = 8
 _MAX_UNITS = 1 << 30
 _PREFETCH_TILES = 2  # about what DRAM delivers to an SM between two launches
 _MERGE_TILES = 3  # what a merge adds to a launch, about 4 us, in tiles
+_MAX_GRID_Y = 65535
+# Of batch-invariant calls. A chunk's query, record and merge grow with the heads; its keys do not.
+MOST_CHUNKS = 64
+_FEWEST_CHUNKS, _CHUNK_ROWS = 8, 1024
+_CHUNK_TILES, _WIDE_CHUNK_TILES = 16, 32  # for up to one tile of heads, and for more
 
 
-def kernel_key(dtype: DType, latent_dim: int, is_sparse: bool) -> int:
+def kernel_key(
+    phase: Phase, dtype: DType, latent_dim: int, is_sparse: bool, fixed_chunks: bool
+) -> int:
+    """Of the kernel that attends or, with Phase.MERGE, the one that merges its chunks."""
     return KEY.pack(
-        phase=Phase.MLA,
+        phase=phase,
         mask=Mask.LISTED if is_sparse else Mask.CAUSAL,
         tokens_per_page_log2=DYNAMIC_PAGE,
         q_dtype=dtype,
@@ -38,10 +52,11 @@ def kernel_key(dtype: DType, latent_dim: int, is_sparse: bool) -> int:
         value_dim_by_16=latent_dim // 16,
         tile_q_by_8=TILE_ROWS // 8,
         tile_kv_by_16=TILE_KEYS // 16,
+        fixed_chunks=fixed_chunks,
     )
 
 
-def _find_kernel(problem: Problem, index: HopperIndex) -> Kernel:
+def _find_kernel(problem: Problem, index: HopperIndex, phase: Phase = Phase.MLA) -> Kernel:
     query, key, latent_dim = problem.query, problem.key, problem.value.width
     if query.dtype != key.dtype or key.dtype not in DTYPES:
         raise UnsupportedProblemError(
@@ -54,7 +69,9 @@ def _find_kernel(problem: Problem, index: HopperIndex) -> Kernel:
             "or latent_dim), but sm_90 MLA kernels exist only for 576 and 512, or 320 and 256."
         )
     is_sparse = problem.sparse_rows is not None
-    if (kernel := index.kernels.get(kernel_key(key.dtype, latent_dim, is_sparse))) is None:
+    dtype = key.dtype if phase == Phase.MLA else DType.BF16
+    wanted = kernel_key(phase, dtype, latent_dim, is_sparse, problem.batch_invariant)
+    if (kernel := index.kernels.get(wanted)) is None:
         raise UnsupportedProblemError(
             f"This bundle lacks the {'sparse' if is_sparse else 'dense'} sm_90 MLA kernel for a "
             f"{key.dtype} {key.name} of {key.width} columns. Use the bundle of this release."
@@ -125,9 +142,9 @@ def _half_map(pool: Operand, box_panels: int) -> TensorMap:
 
 def _dense_fields(problem: Problem, table: Operand) -> dict[str, FieldValue]:
     pool = problem.key
-    if problem.tokens_per_page < _BOX_ROWS:
+    if problem.tokens_per_page < _BOX_ROWS or problem.tokens_per_page.bit_count() > 1:
         raise UnsupportedProblemError(
-            f"{pool.name} has {problem.tokens_per_page} tokens per page, but dense sm_90 MLA "
+            f"{pool.name} has a page size of {problem.tokens_per_page} tokens, but dense sm_90 MLA "
             f"kernels need a power of two from {_BOX_ROWS} up."
         )
     if not fits_tensor_map(pool):
@@ -178,6 +195,33 @@ def _check_size(problem: Problem, requests: int, keys: int) -> None:
         )
 
 
+def _chunking(problem: Problem, keys: int) -> tuple[int, int]:
+    """The tiles of a usual chunk, and the most chunks. See Chunks, in kernels/chunks.cuh."""
+    tiles = _CHUNK_TILES if problem.group_size <= TILE_ROWS else _WIDE_CHUNK_TILES
+    most = min(max(_CHUNK_ROWS // problem.group_size, _FEWEST_CHUNKS), MOST_CHUNKS)
+    # A limit that no length reaches changes no result, and would only take memory.
+    return tiles, min(most, max((-(-keys // TILE_KEYS) + tiles // 2) // tiles, 1))
+
+
+def _in_fixed_chunks(
+    problem: Problem, index: HopperIndex, attend: LaunchSpec, requests: int, keys: int, rows: int
+) -> Selection:
+    """Every chunk leaves a record, as in kernels/mla/records.cuh, for a second launch to merge."""
+    chunk_tiles, most_chunks = _chunking(problem, keys)
+    fields = {**attend.fields, "chunk_tiles": chunk_tiles, "most_chunks": most_chunks}
+    row_tiles, ranks, _ = attend.grid
+    attend = replace(attend, fields=fields, grid=(row_tiles, ranks, 1))
+    if most_chunks == 1:
+        return with_scratch(problem, [attend], 0)
+    kernel = _find_kernel(problem, index, Phase.MERGE)
+    grid = (row_tiles, min(requests, _MAX_GRID_Y), -(-32 * min(rows, TILE_ROWS) // kernel.threads))
+    fields = {name: value for name, value in fields.items() if not isinstance(value, TensorMap)}
+    merge = LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl)
+    records = problem.query.shape[0] * problem.group_size * most_chunks
+    size = records * (2 * problem.value.width + 4)
+    return with_scratch(problem, [attend, merge], size, _LINE_BYTES)
+
+
 def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     kernel = _find_kernel(problem, index)
     _check_rows(problem)
@@ -187,13 +231,14 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     problem = _with_counts_as_lengths(problem)
     if (listed := problem.sparse_rows) is not None:
         key_fields, query_rows = _sparse_fields(problem, listed), problem.group_size
-        _check_size(problem, *listed.shape)
+        requests, keys = listed.shape
     elif (table := problem.page_table) is not None:
         key_fields = _dense_fields(problem, table)
         query_rows = problem.group_size * problem.max_q_len
-        _check_size(problem, problem.batch_size, kv_capacity(problem))
+        requests, keys = problem.batch_size, kv_capacity(problem)
     else:
         raise UnsupportedProblemError("sm_90 MLA kernels need a page table or a list of rows.")
+    _check_size(problem, requests, keys)
 
     row_tiles = -(-query_rows // TILE_ROWS)
     # Two row tiles share their loads. Larger clusters would leave some SMs unused.
@@ -203,21 +248,17 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     record_bytes = 4 * TILE_ROWS + min(query_rows, TILE_ROWS) * 2 * problem.value.width
     scratch_bytes = row_tiles * ranks * (2 * record_bytes + ranks * _MARK_BYTES) * (ranks > 1)
 
-    workspace = problem.workspace
     fields = {
         **operand_fields(problem),
         **key_fields,
         "q_map": _query_map(problem.query, spans_tokens=query_rows > problem.group_size),
         "out": Address.of(problem.out, _COPY_BYTES),
-        "scratch": Address(
-            workspace.name, workspace.slot, workspace.reserved_bytes, _LINE_BYTES, True
-        ),
         "record_bytes": record_bytes,
         "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
         "merge_cost": _MERGE_TILES,
     }
     grid = (row_tiles, ranks, 2 if ranks > 1 else 1)
-    return Selection(
-        launches=(LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, (cluster, 1, 1)),),
-        workspace_bytes=workspace.reserved_bytes + _LINE_BYTES + scratch_bytes,
-    )
+    launch = LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, (cluster, 1, 1))
+    if problem.batch_invariant:
+        return _in_fixed_chunks(problem, index, launch, requests, keys, query_rows)
+    return with_scratch(problem, [launch], scratch_bytes, _LINE_BYTES)

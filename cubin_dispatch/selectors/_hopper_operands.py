@@ -1,16 +1,19 @@
 """The layouts that hopper-fmha kernels can read, and the params fields that describe them."""
 
+import math
+from dataclasses import replace
+
 from .._errors import UnsupportedProblemError
-from .._launch import Address, FieldValue, Number, TensorMap
+from .._launch import DERIVED_SLOT, Address, FieldValue, LaunchSpec, Number, Selection, TensorMap
 from .._problem import DType, Operand, Problem, Scalar, Scale
 from ._hopper_index import HEAD_DIM_STEP
 
 _OUT_DTYPES = (DType.BF16, DType.FP16, DType.E4M3)
 _COPY_BYTES = 16  # TMA and cp.async both move aligned runs of this size
 _PANEL_BYTES = 128  # the widest swizzle
-_SMALLEST_TMA_PAGE = 8  # one period of the swizzle
+_SMALLEST_BOX_TOKENS = 8  # one period of the swizzle
 # Keeps positions, windows and their differences inside the kernels' 32-bit arithmetic.
-_MAX_TOKENS = 1 << 30
+MAX_TOKENS = 1 << 30
 # cap_logit subtracts two numbers near the cap, so a logit's error is about 2e-7 of it.
 _LEAST_SOFT_CAP, _MOST_SOFT_CAP = 1e-6, 1e3
 
@@ -74,8 +77,16 @@ def check_layouts(problem: Problem) -> None:
 
 
 def kv_capacity(problem: Problem) -> int:
+    """No request has more keys."""
     pages = problem.page_table.shape[-1] if problem.page_table else 1
-    return min(pages * problem.tokens_per_page, _MAX_TOKENS)
+    return min(pages * problem.tokens_per_page, MAX_TOKENS)
+
+
+def box_tokens_for(problem: Problem, tile_tokens: int) -> int:
+    """The longest run of a tile's keys that never leaves its page."""
+    table = problem.page_table
+    has_one_page_each = table is None or (table.shape[-1] == 1 and not problem.page_offsets)
+    return tile_tokens if has_one_page_each else math.gcd(tile_tokens, problem.tokens_per_page)
 
 
 def fits_tensor_map(pool: Operand) -> bool:
@@ -86,18 +97,23 @@ def fits_tensor_map(pool: Operand) -> bool:
 
 def uses_tma(problem: Problem) -> bool:
     """Otherwise K and V are gathered row by row."""
-    has_small_pages = problem.page_table and problem.tokens_per_page < _SMALLEST_TMA_PAGE
-    return not has_small_pages and all(map(fits_tensor_map, (problem.key, problem.value)))
+    has_long_runs = box_tokens_for(problem, _SMALLEST_BOX_TOKENS) == _SMALLEST_BOX_TOKENS
+    return has_long_runs and all(map(fits_tensor_map, (problem.key, problem.value)))
 
 
-def scratch_address(problem: Problem) -> Address:
+def with_scratch(
+    problem: Problem, launches: list[LaunchSpec], size: int, alignment: int = _COPY_BYTES
+) -> Selection:
+    """Gives the launches `size` bytes of the workspace to share."""
     space = problem.workspace
-    return Address(space.name, space.slot, space.reserved_bytes, _COPY_BYTES, round_up=True)
-
-
-def workspace_bytes(problem: Problem, scratch_bytes: int) -> int:
-    """With room to align the scratch."""
-    return problem.workspace.reserved_bytes + _COPY_BYTES + scratch_bytes
+    address = Address(space.name, space.slot, space.reserved_bytes, alignment, round_up=True)
+    workspace_bytes, own_bytes = space.reserved_bytes + alignment + size, 0
+    # Callers size their workspaces for other kernels, and fixed chunks can need more.
+    if problem.batch_invariant and (space.given_bytes or workspace_bytes) < workspace_bytes:
+        address = replace(address, slot=DERIVED_SLOT, offset_bytes=0)
+        workspace_bytes, own_bytes = 0, alignment + size
+    launches = [replace(spec, fields={**spec.fields, "scratch": address}) for spec in launches]
+    return Selection(tuple(launches), workspace_bytes, own_bytes)
 
 
 def pool_tensor_map(pool: Operand, kernel_head_dim: int, box_tokens: int) -> TensorMap:
@@ -125,10 +141,17 @@ def scale_fields(name: str, scale: Scale) -> dict[str, FieldValue]:
     return {name: scale.factor, f"{name}_tensor": Address.of(scale.source)}
 
 
+def addresses(problem: Problem, *names: str) -> dict[str, FieldValue]:
+    """Of those operands that are given, in the fields of the same names."""
+    return {name: Address.of(operand) for name in names if (operand := getattr(problem, name))}
+
+
 def operand_fields(problem: Problem) -> dict[str, FieldValue]:
     """Every field that follows from the call alone, whatever the tiling."""
     query, out, table = problem.query, problem.out, problem.page_table
-    window_left = _MAX_TOKENS if problem.window_left is None else problem.window_left
+    page_size = min(max(problem.tokens_per_page, 1), MAX_TOKENS)
+    page_log2 = (page_size - 1).bit_length()
+    window_left = MAX_TOKENS if problem.window_left is None else problem.window_left
     fields: dict[str, FieldValue] = {
         "query": Address.of(query, 2 * query.dtype.itemsize),
         "q_token_stride": query.strides[0],
@@ -147,9 +170,11 @@ def operand_fields(problem: Problem) -> dict[str, FieldValue]:
         "head_dim_qk": problem.key.shape[-1],
         "head_dim_v": problem.value.shape[-1],
         "num_pages": min(problem.key.shape[0], problem.value.shape[0]),
-        "tokens_per_page_log2": problem.tokens_per_page.bit_length() - 1,
+        "tokens_per_page": page_size,
+        "tokens_per_page_log2": page_log2,
+        "page_reciprocal": -(-(1 << 31 + page_log2) // page_size),
         "kv_capacity": kv_capacity(problem),
-        "window_left": min(window_left, _MAX_TOKENS),
+        "window_left": min(window_left, MAX_TOKENS),
         "soft_cap": problem.soft_cap or 0.0,
         **scale_fields("qk_scale", problem.qk_scale),
         **scale_fields("out_scale", problem.out_scale),
@@ -157,10 +182,10 @@ def operand_fields(problem: Problem) -> dict[str, FieldValue]:
     for prefix, pool in (("k", problem.key), ("v", problem.value)):
         for axis, stride in zip(("page", "head", "token"), pool.stride_bytes, strict=False):
             fields[f"{prefix}_{axis}_bytes"] = stride
-    for name in ("page_table", "kv_lens", "lse", "q_offsets", "sinks", "draft_mask"):
-        if (operand := getattr(problem, name)) is not None:
-            fields[name] = Address.of(operand)
+    fields |= addresses(problem, "page_table", "page_offsets", "kv_lens", "q_offsets")
+    fields |= addresses(problem, "lse", "sinks", "draft_mask")
     if table is not None:
+        fields["table_width"] = min(table.shape[-1], (1 << 31) - 1)
         fields["table_request_stride"], fields["table_v_offset"] = table.strides[:2]
     if problem.lse is not None:
         fields["lse_token_stride"], fields["lse_head_stride"] = problem.lse.strides

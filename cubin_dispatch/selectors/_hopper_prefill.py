@@ -1,22 +1,23 @@
 """Lays a prefill out over a Hopper GPU. The kernel orders and shares out the work itself."""
 
-import math
 from dataclasses import replace
 
 from .._abi.hopper import KEY, KernelParams
 from .._errors import UnsupportedProblemError
-from .._launch import Address, FieldValue, LaunchSpec, Selection, TensorMap
+from .._launch import FieldValue, LaunchSpec, Selection, TensorMap
 from .._problem import Device, Operand, Phase, Problem, Scale
 from ._hopper_index import HEAD_DIM_STEP, HopperIndex
 from ._hopper_operands import (
+    MAX_TOKENS,
+    addresses,
+    box_tokens_for,
     check_layouts,
     fits_tensor_map,
     operand_fields,
     pool_tensor_map,
     scale_fields,
-    scratch_address,
     uses_tma,
-    workspace_bytes,
+    with_scratch,
 )
 
 _TILES_FOR_PAIRS = 8  # a request, on average
@@ -29,9 +30,10 @@ def _choose_heads_per_tile(problem: Problem, tile_rows: int) -> int:
     """Heads that share a tile fill it when queries are short, and shorten the causal diagonal."""
 
     group_size = problem.group_size
+    q_len = MAX_TOKENS if problem.batch_invariant else problem.max_q_len
 
     def tiles(heads: int) -> int:
-        return -(-problem.max_q_len // (tile_rows // heads)) * (group_size // heads)
+        return -(-q_len // (tile_rows // heads)) * (group_size // heads)
 
     divisors = [h for h in range(1, min(tile_rows, group_size) + 1) if group_size % h == 0]
     fewest = min(map(tiles, divisors))
@@ -56,33 +58,51 @@ def _query_map(query: Operand, kernel_head_dim: int, heads: int, tokens: int) ->
 
 
 def _loader_fields(problem: Problem, key: dict[str, int], ctas: int) -> dict[str, FieldValue]:
+    tile_keys = 16 * key["tile_kv_by_16"]
+    # Tiles that start at multiples of their length give a row the same bits in any company.
+    alignment = tile_keys if problem.batch_invariant else 1
     if not uses_tma(problem):
-        return {"box_tokens": 0, "key_alignment": 1}
-    box_tokens = 16 * key["tile_kv_by_16"] // ctas
-    if problem.page_table is not None:
-        box_tokens = math.gcd(box_tokens, problem.tokens_per_page)
+        return {"box_tokens": 0, "key_alignment": alignment}
+    box_tokens = box_tokens_for(problem, tile_keys // ctas)
     return {
         "box_tokens": box_tokens,
-        "key_alignment": 1 if problem.page_table is None else box_tokens,
+        "key_alignment": max(alignment, box_tokens if problem.page_table else 1),
         "k_map": pool_tensor_map(problem.key, HEAD_DIM_STEP * key["head_dim_by_16"], box_tokens),
         "v_map": pool_tensor_map(problem.value, HEAD_DIM_STEP * key["value_dim_by_16"], box_tokens),
     }
 
 
+def _mask_fields(problem: Problem) -> dict[str, FieldValue]:
+    fields = addresses(problem, "mask_bits", "mask_offsets", "prefix_lens", "item_positions")
+    if (bits := problem.mask_bits) is not None:
+        (requests, tokens, width), (request_bytes, token_bytes, _) = bits.shape, bits.strides
+        span = (requests - 1) * request_bytes + (tokens - 1) * token_bytes + width
+        fields |= {
+            "has_mask_bits": 1,
+            "mask_bytes": 0 if 0 in bits.shape else span,
+            "mask_request_bytes": request_bytes,
+            "mask_token_bytes": token_bytes,
+            "mask_tokens": MAX_TOKENS if tokens == 1 else min(tokens, MAX_TOKENS),
+            "mask_keys": min(8 * width, MAX_TOKENS),
+        }
+    if (positions := problem.item_positions) is not None:
+        fields["items_request_stride"] = positions.strides[0]
+        fields["items_width"] = min(positions.shape[1], MAX_TOKENS)
+    return fields
+
+
 def _option_fields(problem: Problem) -> dict[str, FieldValue]:
     fields: dict[str, FieldValue] = {
         "causal": int(problem.causal),
-        "chunk_mask": -min(problem.chunk_size or 0, 1 << 30),
+        "chunk_mask": -min(problem.chunk_size or 0, MAX_TOKENS),
         "alibi": int(problem.alibi),
+        **addresses(problem, "kv_offsets", "softmax_stats"),
     }
     for name, scale in zip(("q_scale", "k_scale", "v_scale"), problem.input_scales, strict=True):
         fields |= scale_fields(name, scale or Scale(None))
         if scale is not None and isinstance(scale.source, Operand):
             fields[f"{name}_stride"] = scale.source.strides[0]
-    if problem.kv_offsets is not None:
-        fields["kv_offsets"] = Address.of(problem.kv_offsets)
     if (stats := problem.softmax_stats) is not None:
-        fields["softmax_stats"] = Address.of(stats)
         fields["stats_token_stride"], fields["stats_head_stride"] = stats.strides[:2]
     return fields
 
@@ -109,11 +129,11 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     fields = {
         **operand_fields(problem),
         **_option_fields(problem),
+        **_mask_fields(problem),
         **_loader_fields(problem, key, ctas),
         "q_map": _query_map(
             problem.query, HEAD_DIM_STEP * key["head_dim_by_16"], heads, tokens_per_tile
         ),
-        "scratch": scratch_address(problem),
         "heads_per_tile": heads,
         "inverse_heads_per_tile": -(-(1 << 16) // heads),
         "tokens_per_tile": tokens_per_tile,
@@ -128,7 +148,5 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
     if problem.kv_offsets is not None:
         fields.pop("kv_lens", None)
     grid = (ctas * min(most_tiles, device.sm_count // ctas), 1, 1)
-    return Selection(
-        launches=(LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, (ctas, 1, 1)),),
-        workspace_bytes=workspace_bytes(problem, _TICKET_BYTES),
-    )
+    launch = LaunchSpec(kernel, grid, KernelParams, fields, problem.pdl, (ctas, 1, 1))
+    return with_scratch(problem, [launch], _TICKET_BYTES)

@@ -58,6 +58,10 @@ def _check_cache(problem: Problem) -> None:
     key, value = problem.key, problem.value
     if 0 in key.shape:
         raise _refusal(f"an empty {key.name}", "Pass one with room for a token")
+    if problem.page_table and (size := problem.tokens_per_page) & (size - 1):
+        below = 1 << (size.bit_length() - 1)
+        what = f"{key.name} with a page size of {size} tokens"
+        raise _refusal(what, f"It must be a power of two, such as {below} or {2 * below}")
     if problem.phase != Phase.MLA and problem.page_table:
         if (key.width, key.dtype) != (value.width, value.dtype):
             what = f"{key.name} and {value.name} of different head_dim or dtype"

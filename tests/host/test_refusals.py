@@ -72,7 +72,6 @@ BAD_VALUES = [
     ("kv_cache", (empty(6, 16, 2, 128), empty(6, 16, 2, 128, dtype=FP16)), "one dtype"),
     ("kv_cache", (empty(6, 16, 2, 128), empty(6, 16, 2, 40)), "48"),
     ("kv_cache", (empty(6, 16, 2, 128), misaligned(empty(6, 16, 2, 128))), "16 bytes"),
-    ("kv_cache", pair(6, 24, 2, 128), "16 or 32"),
     ("kv_cache", pair(6, 16, 0, 128), "empty axis"),
     ("kv_cache", pair(6, 16, 2, 128, dtype=torch.float8_e5m2), "e4m3"),
     ("kv_cache", pair(6, 16, 2, 128, dtype=torch.uint8), "view an FP8 cache"),

@@ -33,8 +33,9 @@ __device__ inline uint32_t matrix_address(uint32_t slice, int key_block, int byt
 }
 
 __device__ inline void multiply_keys(Logits& logits, const Query& query, uint32_t k_slice) {
-  // A lone chain of dependent mma instructions would leave the tensor core mostly idle.
-  constexpr int kChains = kRowBlocks * kKeyBlocks == 1 ? 2 : 1;
+  // A lone chain of dependent mma instructions would leave the tensor core mostly idle. The rows
+  // have no say, so that one row gets the same bits from the kernels for 8 and for 16.
+  constexpr int kChains = kKeyBlocks == 1 ? 2 : 1;
   Logits chains[kChains] = {};
   const auto multiply = [&](int key_block, int dim_block, uint4 keys) {
 #pragma unroll

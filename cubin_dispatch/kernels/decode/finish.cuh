@@ -1,5 +1,5 @@
-// Ends a piece of work: merges a team's partial rows through shared memory, then either hands
-// them to the owning CTA, or merges in the helpers' and writes the output.
+// Ends a chunk of work: merges a team's partial rows through shared memory, then hands them to the
+// owning CTA, or keeps them for the next chunk, or merges in the helpers' and writes the output.
 #pragma once
 #include "decode/attend.cuh"
 #include "output.cuh"
@@ -49,7 +49,7 @@ __device__ inline Partial merge_team(Exchange& exchange, const WarpSeat& seat, i
 
 // Each thread of a team takes four columns of one of the eight deposited rows at a time.
 __device__ inline void drain_rows(const KernelParams& p, Exchange& exchange, const WarpSeat& seat,
-                                  const Work& work, int rows, float out_scale) {
+                                  const Work& work, int chunk, int rows, float out_scale) {
   constexpr int kQuadsPerRow = kHeadDim / 4;
   const int live_rows = min(work.request.q_len * p.group_size - seat.first_row - rows * 8, 8);
 #pragma unroll 1
@@ -60,29 +60,38 @@ __device__ inline void drain_rows(const KernelParams& p, Exchange& exchange, con
     const bool is_live = row < live_rows && column < p.head_dim_v;
     const int record_row = seat.team * kWarpRows + rows * 8 + row;
     Partial total = merge_team(exchange, seat, row, column);
-    if (work.is_helper) {
-      if (is_live) Scratch(p).write(record_row, column, total);
+    // An owner's running total alternates between two records, since it is read as it is written.
+    if (!work.is_helper && chunk > 0 && is_live) {
+      const Partial latest = total;
+      total = Scratch(p).read(work.first_record - (chunk - 1) % 2, record_row, column);
+      total.append(latest);
+    }
+    if (work.is_helper || chunk + 1 < work.num_chunks) {
+      const int record = work.first_record + (work.is_helper ? chunk : -(chunk % 2));
+      if (is_live && work.num_chunks > 0) Scratch(p).write(record, record_row, column, total);
       continue;
     }
     const QueryRow at(p, seat, rows * 8 + row);
     if (rows == 0 && first == seat.member * 32) Scratch(p).await(work.num_helpers);
     if (is_live) {
-      Scratch(p).merge_helpers<kMergeBatch>(work.num_helpers, record_row, column, total);
+      Scratch(p).append_to<kMergeBatch>(total, work.first_record + work.num_chunks,
+                                        work.later_records, record_row, column);
       write_output(p, work.request.q_start + at.token, at.head, column, total, out_scale);
     }
   }
 }
 
 __device__ inline void finish(const KernelParams& p, Exchange& exchange, const WarpSeat& seat,
-                              const Work& work, const Accumulator& acc, bool corrupt,
+                              const Work& work, int chunk, const Accumulator& acc, bool corrupt,
                               float out_scale) {
 #pragma unroll
   for (int rows = 0; rows < kRowBlocks; ++rows) {
     deposit_rows(exchange, acc, rows, corrupt);
     sync_math_warps();
-    drain_rows(p, exchange, seat, work, rows, out_scale);
+    drain_rows(p, exchange, seat, work, chunk, rows, out_scale);
     sync_math_warps();
   }
+  if (chunk + 1 < work.num_chunks) return;
   if (work.is_helper && threadIdx.x == 0) Scratch(p).publish();
   if (threadIdx.x < 32) Scratch(p).wipe(work.num_helpers);
 }

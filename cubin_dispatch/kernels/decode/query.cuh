@@ -57,14 +57,12 @@ struct Query {
   // fp16 has every bf16 mantissa but not its range. With the row's largest element moved to 2^14,
   // all elements down to 2^-31 of it convert exactly.
   __device__ static float rescale_bf16(uint2 (&row)[kDimBlocks]) {
-    const auto low = [](uint32_t pair) { return __uint_as_float(pair << 16); };
-    const auto high = [](uint32_t pair) { return __uint_as_float(pair & 0xffff0000u); };
     float largest = 1e-30f;
 #pragma unroll
     for (int i = 0; i < kDimBlocks; ++i) {
       const uint2 four = row[i];
-      largest = fmaxf(largest, fmaxf(fabsf(low(four.x)), fabsf(high(four.x))));
-      largest = fmaxf(largest, fmaxf(fabsf(low(four.y)), fabsf(high(four.y))));
+      largest = fmaxf(largest, fmaxf(fabsf(low_bf16(four.x)), fabsf(high_bf16(four.x))));
+      largest = fmaxf(largest, fmaxf(fabsf(low_bf16(four.y)), fabsf(high_bf16(four.y))));
     }
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
@@ -73,8 +71,8 @@ struct Query {
 #pragma unroll
     for (int i = 0; i < kDimBlocks; ++i) {
       const uint2 four = row[i];
-      row[i] = {pack_pair<DType::kFp16>(low(four.x) * factor, high(four.x) * factor),
-                pack_pair<DType::kFp16>(low(four.y) * factor, high(four.y) * factor)};
+      row[i] = {pack_pair<DType::kFp16>(low_bf16(four.x) * factor, high_bf16(four.x) * factor),
+                pack_pair<DType::kFp16>(low_bf16(four.y) * factor, high_bf16(four.y) * factor)};
     }
     return __uint_as_float(unit_exponent << 23);
   }

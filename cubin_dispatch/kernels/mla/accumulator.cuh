@@ -53,7 +53,7 @@ __device__ inline void run_accumulator(const KernelParams& p, Shared& smem, int 
     ending.wait_until_full();
     output.store(p, piece, smem.final_factors, smem.stages[ring.slot], half,
                  [&] { refill_stage(loader, ring, half); });
-    if (uniform(piece.is_split())) {
+    if (!kFixedChunks && uniform(piece.is_split())) {
       sync_threads<kAmongAccumulators, 2 * kGroupThreads>();
       const PieceRecords records(p, piece);
       if (threadIdx.x < records.num_mergers()) records.publish(threadIdx.x);

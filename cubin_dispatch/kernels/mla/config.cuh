@@ -11,6 +11,7 @@
 constexpr DType kKvType = DType::KV_DTYPE;
 constexpr int kLatentDim = LATENT_DIM;  // the width of V; K has 64 rotary columns more
 constexpr bool kSparse = SPARSE;
+constexpr bool kFixedChunks = FIXED_CHUNKS;
 constexpr int kStages = KV_STAGES;
 constexpr int kMaxRanks = MAX_RANKS;
 constexpr int kSharedBytes = SHARED_BYTES;
@@ -84,13 +85,21 @@ struct Weights {
   }
 };
 
-// The part of one request that one rank attends.
+// The part of one request that one rank attends, or with fixed chunks, one chunk of that.
 struct Piece {
   Request request;  // a negative index ends the queue
   int first_tile, end_tile;
-  int first_rank, last_rank;  // of all the request's pieces
+  // The ranks that have the request's pieces, or which of its chunks this is.
+  union {
+    int first_rank, chunk;
+  };
+  union {
+    int last_rank, num_chunks;
+  };
 
-  __device__ bool is_split() const { return first_rank != last_rank; }
+  __device__ bool is_split() const {
+    return kFixedChunks ? num_chunks > 1 : first_rank != last_rank;
+  }
   __device__ int end_key() const { return min(request.kv_len, end_tile * kTileKeys); }
 };
 
@@ -108,6 +117,7 @@ struct Progress {
   int share;
   int pitch;         // from one request to the next; 0 where they lie end to end
   int index, start;  // the next request to visit, and its first unit
+  int chunks_done;   // of that request
 };
 
 // halves[h].full: accumulator h tells the scorer that its half of a stage has landed.

@@ -38,15 +38,6 @@ struct Patch {
   __device__ int start_of(int piece) const { return piece * (chunks() + 1); }
 };
 
-template <class Combine>
-__device__ inline float across_lanes(float value, int lanes, Combine combine) {
-#pragma unroll 1
-  for (int distance = 1; distance < lanes; distance *= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
-}
-
 // Finds how much each piece counts in each row. More pieces mean fewer rows, and more lanes a row.
 __device__ inline void weigh_pieces(const KernelParams& p, const Piece& piece, const Patch& patch,
                                     MergerShared& smem) {
@@ -90,28 +81,19 @@ __device__ inline void mix_pieces(const Patch& patch, int num_pieces, const Merg
   for (int round = 0; round < patch.chunks(); round += kThreads >> lanes_log2) {
     const int wanted = round + (threadIdx.x >> lanes_log2), chunk = min(wanted, patch.chunks() - 1);
     const int row = chunk >> patch.row_chunks_log2;
-    float sums[8] = {};
+    WeightedSum sums;
 #pragma unroll 2
     for (int i = first; i < num_pieces; i += lanes) {
-      const uint4 eight = smem.chunks[patch.start_of(i) + chunk];
-      const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
-      const float weight = smem.weights[row * num_pieces + i];
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        sums[2 * pair] += weight * __uint_as_float(pairs[pair] << 16);
-        sums[2 * pair + 1] += weight * __uint_as_float(pairs[pair] & 0xffff0000u);
-      }
+      sums.add(smem.chunks[patch.start_of(i) + chunk], smem.weights[row * num_pieces + i]);
     }
 #pragma unroll 1
     for (int distance = 1; distance < lanes; distance *= 2) {
 #pragma unroll
-      for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+      for (float& sum : sums.columns) sum += __shfl_xor_sync(kAllLanes, sum, distance);
     }
-    const auto pair = [&](int i) { return pack_pair<DType::kBf16>(sums[i], sums[i + 1]); };
     if (first == 0 && wanted == chunk) {
       auto* destination = reinterpret_cast<uint4*>(smem.destination[row] + patch.first_column);
-      __stwb(destination + chunk - (row << patch.row_chunks_log2),
-             uint4{pair(0), pair(2), pair(4), pair(6)});
+      __stwb(destination + chunk - (row << patch.row_chunks_log2), sums.packed());
     }
   }
 }

@@ -57,3 +57,28 @@ class PieceRecords {
     return marks + (blockIdx.x * gridDim.y + reader) * gridDim.y + writer;
   }
 };
+
+// With fixed chunks, scratch instead has most_chunks rows of bf16 for each query row of the call,
+// and then as many LSEs. A second launch merges them, so it needs no marks.
+class ChunkRecords {
+ public:
+  __device__ ChunkRecords(const KernelParams& params, const Request& request, int row)
+      : p(params),
+        first((int64_t{request.q_start} * p.group_size + blockIdx.x * kTileRows + row) *
+              p.most_chunks) {}
+
+  __device__ uint16_t* row_of(int chunk) const { return record(first + chunk); }
+
+  __device__ float* lse_of(int chunk) const {
+    const int64_t num_records = int64_t{p.num_q_tokens} * p.group_size * p.most_chunks;
+    return reinterpret_cast<float*>(record(num_records)) + first + chunk;
+  }
+
+ private:
+  const KernelParams& p;
+  const int64_t first;
+
+  __device__ uint16_t* record(int64_t index) const {
+    return reinterpret_cast<uint16_t*>(p.scratch) + index * kLatentDim;
+  }
+};

@@ -11,8 +11,14 @@ __device__ inline uint16_t* output_row(const KernelParams& p, const Request& req
 // Null for a row that does not exist.
 __device__ inline uint16_t* destination_of(const KernelParams& p, const Piece& piece, int row) {
   if (row >= live_rows(p, piece.request)) return nullptr;
-  if (piece.is_split()) return PieceRecords(p, piece).row_of(blockIdx.y, row);
-  return output_row(p, piece.request, row);
+  if (!piece.is_split()) return output_row(p, piece.request, row);
+  if constexpr (kFixedChunks) return ChunkRecords(p, piece.request, row).row_of(piece.chunk);
+  return PieceRecords(p, piece).row_of(blockIdx.y, row);
+}
+
+__device__ inline float& partial_lse_of(const KernelParams& p, const Piece& split, int row) {
+  if constexpr (kFixedChunks) return *ChunkRecords(p, split.request, row).lse_of(split.chunk);
+  return *PieceRecords(p, split).lse_of(blockIdx.y, row);
 }
 
 // Adds the sink to the `max` and `sum` of all a row's keys, and writes the LSE if `writes_lse`.
@@ -28,3 +34,22 @@ __device__ inline float finish_row(const KernelParams& p, const Request& request
   }
   return total.normalised(read_scale(p.out_scale, p.out_scale_tensor)).x;
 }
+
+// Eight columns of a row that is being merged from bf16 records.
+struct WeightedSum {
+  float columns[8] = {};
+
+  __device__ void add(uint4 eight, float weight) {
+    const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      columns[2 * i] = fmaf(weight, low_bf16(pairs[i]), columns[2 * i]);
+      columns[2 * i + 1] = fmaf(weight, high_bf16(pairs[i]), columns[2 * i + 1]);
+    }
+  }
+
+  __device__ uint4 packed() const {
+    const auto pair = [&](int i) { return pack_pair<DType::kBf16>(columns[i], columns[i + 1]); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+};

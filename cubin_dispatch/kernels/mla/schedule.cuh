@@ -27,7 +27,7 @@ __device__ inline int num_requests(const KernelParams& p) {
 }
 
 __device__ inline Request read_mla_request(const KernelParams& p, int index) {
-  if constexpr (!kSparse) return read_request(p, index);
+  if constexpr (!kSparse) return read_request(p, index, p.kv_capacity);
   // The length may be that of the whole context, far beyond the list.
   const Request whole = read_request(p, request_holding(p, index), 0x7fffffff);
   const int token = index - whole.q_start;
@@ -71,13 +71,15 @@ class Schedule : public Progress {
 
   __device__ bool next(Piece& piece) {
     while (__all_sync(kAllLanes, index < num_requests(p) && start < begin() + share)) {
-      const Request request = read_mla_request(p, index++);
+      const Request request = read_mla_request(p, index);
       const int tiles = count_tiles(p, request);
       const int first = start + (pitch ? 0 : kOpeningUnits);
+      if (kFixedChunks && next_chunk(request, tiles, begin() - first, piece)) return true;
+      ++index;
       start += pitch ? pitch : units_of(tiles);
       const int first_tile = max(begin() - first, 0);
       const int end_tile = min(begin() + share - first, tiles);
-      if (__all_sync(kAllLanes, first_tile < end_tile)) {
+      if (!kFixedChunks && __all_sync(kAllLanes, first_tile < end_tile)) {
         piece = {request, first_tile, end_tile, divide(first, share),
                  divide(first + tiles - 1, share)};
         return true;
@@ -93,6 +95,18 @@ class Schedule : public Progress {
   __device__ static int divide_up(int a, int b) { return divide(a + b - 1, b); }
   __device__ static int units_of(int tiles) { return tiles ? kOpeningUnits + tiles : 0; }
   __device__ int begin() const { return blockIdx.y * share; }
+
+  // This rank's share starts `cut` tiles into the request, and takes whole chunks.
+  __device__ bool next_chunk(const Request& request, int tiles, int cut, Piece& piece) {
+    const Chunks chunks(p, tiles);
+    const int chunk = max(chunks.before(cut, tiles), chunks_done), size = chunks.size;
+    const bool exists = tiles > 0 && chunk < chunks.before(cut + share, tiles);
+    chunks_done = exists ? chunk + 1 : 0;
+    if (!__all_sync(kAllLanes, exists)) return false;
+    piece = {request, chunk * size, min((chunk + 1) * size, tiles), chunk,
+             static_cast<int>(chunks.count)};
+    return true;
+  }
 
   // Of this lane's `span` requests; lane 0's begin at `index`.
   __device__ int count_units(int span, int& longest) const {

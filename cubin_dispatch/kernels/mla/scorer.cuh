@@ -80,7 +80,7 @@ __device__ inline void end_piece(const KernelParams& p, const Piece& piece, cons
   if (piece.request.corrupt) total.sum = not_a_number();
   if (row >= live_rows(p, piece.request)) return;
   if (piece.is_split()) {
-    *PieceRecords(p, piece).lse_of(blockIdx.y, row) = total.lse();
+    partial_lse_of(p, piece, row) = total.lse();
     factors[row] = total.normalised(1).x;
   } else {
     factors[row] = finish_row(p, piece.request, row, total.max, total.sum, true);

@@ -95,6 +95,7 @@ __device__ inline void attend(const KernelParams& p, const Work& work, Shared& s
   turns.await();
   multiply_keys(queries, smem.keys[first.slot], logits);
   turns.pass();
+  fetch_custom_mask(p, work, rows, math_warp, first_key);
   wgmma_wait<0>();
   take_softmax(first, true, weights);
 
@@ -108,6 +109,7 @@ __device__ inline void attend(const KernelParams& p, const Work& work, Shared& s
     multiply_values(previous, smem.values[values.slot], out);
     turns.pass();
     first_key += kTileKeys;
+    fetch_custom_mask(p, work, rows, math_warp, first_key);
     if constexpr (kOverlapsSoftmax) {
       wgmma_wait<1>();
       take_softmax(keys, false, next);

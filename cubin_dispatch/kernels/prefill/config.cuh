@@ -13,6 +13,7 @@ constexpr int kHeadDim = HEAD_DIM, kValueDim = VALUE_DIM;
 constexpr int kTileRows = TILE_ROWS, kTileKeys = TILE_KEYS;
 constexpr int kQueryStages = Q_STAGES, kStages = KV_STAGES;
 constexpr bool kOverlapsSoftmax = OVERLAP_SOFTMAX;
+constexpr bool kHasCustomMask = CUSTOM_MASK;
 constexpr int kMathRegisters = MATH_REGISTERS;
 constexpr int kSharedBytes = SHARED_BYTES;
 
@@ -44,12 +45,14 @@ struct Work {
   int request;  // negative: there is no more work
   int first_token, num_tokens, first_position;
   int first_head, kv_head;
-  int kv_start;    // of the request, in unpaged K and V
+  int kv_start;    // of the request, in unpaged K and V, or else in its row of the page table
   KeyRange live;   // keys outside it may hold anything
   KeyRange plain;  // keys inside it need no mask
   int first_key, num_tiles;
   float logit_scale, out_scale;
   int corrupt;
+  int prefix_len;
+  int64_t mask_bit, mask_pitch;  // where the first token's row of mask_bits starts, and its length
 };
 
 struct Shared {

@@ -1,5 +1,6 @@
 // Brings one tile of K or V from global memory, paged or not. The loader warps share each tile.
 #pragma once
+#include "page_table.cuh"
 #include "prefill/config.cuh"
 
 constexpr int kChunkRows = 16, kChunks = kTileKeys / kChunkRows;
@@ -15,14 +16,13 @@ __device__ inline bool gathers_values(const KernelParams& p, KeyRange live, int 
 // What fetching needs to know of a work, held in registers: a loader warp's every instruction waits
 // for the one before, and a tile leaves time for only a few hundred.
 struct Source {
-  const int32_t* table;  // null without pages
+  const int32_t* table;  // meaningless without pages
   KeyRange live;
   int kv_start, kv_head;
   int* corrupt;
 
   __device__ Source(const KernelParams& p, Work& work)
-      : table(p.page_table ? p.page_table + uniform(work.request) * p.table_request_stride
-                           : nullptr),
+      : table(entries_of(p, uniform(work.request), uniform(work.kv_start))),
         live{uniform(work.live.begin), uniform(work.live.end)},
         kv_start(uniform(work.kv_start)),
         kv_head(uniform(work.kv_head)),
@@ -53,12 +53,12 @@ class Fetch {
   const int warp;
 
   __device__ int slot_of(int key) const {
-    return p.page_table ? key & ((1 << p.tokens_per_page_log2) - 1) : from.kv_start + key;
+    return p.page_table ? slot_number(p, key) : from.kv_start + key;
   }
 
   __device__ int page_of(int key, bool is_live) const {
     if (!p.page_table || !is_live) return 0;
-    return from.table[(kIsValue ? p.table_v_offset : 0) + (key >> p.tokens_per_page_log2)];
+    return from.table[(kIsValue ? p.table_v_offset : 0) + page_number(p, key)];
   }
 
   __device__ bool check(int page) const {

@@ -3,7 +3,8 @@
 // Requests go longest first, in classes a factor of two apart. A request's heads go in sections
 // whose K and V fit in L2, and a section's tokens from the last, which see the most keys.
 #pragma once
-#include "prefill/config.cuh"
+#include "page_table.cuh"
+#include "prefill/custom_mask.cuh"
 #include "softmax.cuh"
 
 struct Span {
@@ -26,7 +27,8 @@ struct Extent {
   __device__ Extent(const KernelParams& p, int index) {
     query = p.q_offsets ? read_span(p.q_offsets, index, p.num_q_tokens)
                         : Span{index * p.max_q_len, p.max_q_len};
-    int start = 0, length = p.kv_capacity;
+    const int capacity = capacity_of(p, index);
+    int start = 0, length = capacity;
     if (p.kv_offsets) {
       start = p.kv_offsets[index];
       length = p.kv_offsets[index + 1] - start;
@@ -34,7 +36,7 @@ struct Extent {
     } else if (p.kv_lens) {
       length = p.kv_lens[index];
     }
-    corrupt = start < 0 || length < 0 || length > p.kv_capacity - start;
+    corrupt = start < 0 || length < 0 || length > capacity - start;
     keys = corrupt ? Span{0, 0} : Span{start, length};
   }
 
@@ -113,7 +115,7 @@ class WorkOrder {
       return keys_seen_from(p, extent.position_of(token), live.end);
     };
     const KeyRange needed = {seen_from(cluster_begin).begin, seen_from(cluster_end - 1).end};
-    const int first_key = needed.begin & -p.key_alignment;
+    const int first_key = needed.begin - needed.begin % static_cast<uint32_t>(p.key_alignment);
     const int token = cluster_begin + cluster_rank() * p.tokens_per_tile;
     const int num_tokens = min(cluster_end - token, static_cast<int>(p.tokens_per_tile));
     const int kv_head = head_tile / p.head_tiles_per_kv_head;
@@ -123,7 +125,7 @@ class WorkOrder {
     work.first_position = extent.position_of(token);
     work.first_head = head_tile * p.heads_per_tile;
     work.kv_head = kv_head;
-    work.kv_start = extent.keys.start;
+    work.kv_start = extent.keys.start + first_entry_of(p, index, extent.keys.length);
     work.live = live;
     work.plain = {seen_from(token + num_tokens - 1).begin, seen_from(token).end};
     work.first_key = first_key;
@@ -133,5 +135,6 @@ class WorkOrder {
     work.out_scale = read_scale(p.out_scale, p.out_scale_tensor) *
                      read_scale(p.v_scale, p.v_scale_tensor, kv_head * p.v_scale_stride);
     work.corrupt = extent.corrupt;
+    if constexpr (kHasCustomMask) locate_custom_mask(p, token, extent.query.length, work);
   }
 };

@@ -1,7 +1,7 @@
 // Turns a tile of logits into softmax weights. A thread has two rows, lane / 4 and 8 below it, and
 // of every 8 keys the pair at 2 * (lane % 4): element i is row i / 2 % 2, key i / 4 * 8 + i % 2.
 #pragma once
-#include "prefill/config.cuh"
+#include "prefill/custom_mask.cuh"
 #include "softmax.cuh"
 
 constexpr int kLogits = kTileKeys / 2;
@@ -29,6 +29,7 @@ struct RowState {
   float shrink[2];  // what the output must be multiplied by, if `must_rescale`
   bool must_rescale;
   bool is_plain;  // the scale can wait until the exponent, and nothing else is applied
+  uint32_t mask_bits[2];
 
   __device__ RowState(const KernelParams& p, const Work& work, int math_warp) {
 #pragma unroll
@@ -61,6 +62,36 @@ __device__ inline void shape_logits(const KernelParams& p, const Work& work, con
 #pragma unroll
       for (int i = 0; i < kLogits; ++i) {
         if (i / 2 % 2 == half) logits[i] += slope * (distance + (i / 4 * 8 + i % 2));
+      }
+    }
+  }
+}
+
+// Each of the four lanes that share a row takes the bits of 32 keys, while the products still run.
+__device__ inline void fetch_custom_mask(const KernelParams& p, const Work& work, RowState& rows,
+                                         int math_warp, int first_key) {
+  static_assert(kTileKeys <= 4 * 32);
+  if constexpr (kHasCustomMask) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = QueryRow(p, work, tile_row(math_warp, half)).token;
+      rows.mask_bits[half] = custom_mask_bits(p, work, token, first_key + lane_index() % 4 * 32);
+    }
+  }
+}
+
+__device__ inline void apply_custom_mask(const RowState& rows, Logits& logits) {
+#pragma unroll
+  for (int i = 0; i < kLogits; i += 16) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t bits =
+          __shfl_sync(kAllLanes, rows.mask_bits[half], i / 16, 4) >> lane_index() % 4 * 2;
+#pragma unroll
+      for (int n = 0; n < 16 && i + n < kLogits; ++n) {
+        if (n / 2 % 2 == half && !(bits >> (n / 4 * 8 + n % 2) & 1)) {
+          logits[i + n] = minus_infinity();
+        }
       }
     }
   }
@@ -192,6 +223,7 @@ __device__ inline void take_weights(const KernelParams& p, const Work& work, Row
                                     int math_warp, int first_key, bool is_first, bool needs_mask,
                                     Logits& logits, Weights& weights) {
   if (!rows.is_plain) shape_logits(p, work, rows, math_warp, first_key, logits);
+  if constexpr (kHasCustomMask) apply_custom_mask(rows, logits);
   if (needs_mask) mask_logits(p, work, math_warp, first_key, logits);
   // ALiBi raises the maximum in every tile, and statistics name the true one.
   exponentiate(p, rows, logits, is_first || p.alibi || p.softmax_stats, weights);

@@ -70,6 +70,7 @@ class DecodeVariant:
                     value_dim_by_16=self.head_dim // 16,
                     tile_q_by_8=self.warp_rows // 8,
                     tile_kv_by_16=MATH_WARPS * self.slice_tokens // 16,
+                    fixed_chunks=False,
                 )
                 yield {
                     "name": self.name,

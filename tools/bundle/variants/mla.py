@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cubin_dispatch._problem import DType
+from cubin_dispatch._problem import DType, Phase
 from cubin_dispatch.selectors import _hopper_mla as mla
 
 from ..params_header import enumerator
 
-_THREADS = 384
+_THREADS, _MERGE_THREADS = 384, 256
 _RING_BYTES = 220 << 10  # of an SM's 227
 _MAX_STAGES = 5
 
@@ -21,12 +21,16 @@ class MlaVariant:
     dtype: DType
     latent_dim: int
     is_sparse: bool
+    fixed_chunks: bool  # for batch invariance; the other kernels have no registers for it
 
     source = "mla.cu"
+    phase = Phase.MLA
+    threads = _THREADS
 
     @property
     def name(self) -> str:
-        return f"mla_{'sparse' if self.is_sparse else 'dense'}_{self.dtype}_d{self.width}"
+        kind = ("sparse" if self.is_sparse else "dense") + "_chunks" * self.fixed_chunks
+        return f"mla_{kind}_{self.dtype}_d{self.width}"
 
     @property
     def width(self) -> int:
@@ -55,6 +59,7 @@ class MlaVariant:
             "KV_DTYPE": enumerator(self.dtype),
             "LATENT_DIM": self.latent_dim,
             "SPARSE": int(self.is_sparse),
+            "FIXED_CHUNKS": int(self.fixed_chunks),
             "KV_STAGES": self.stages,
             "MAX_RANKS": mla.MAX_RANKS,
             "SHARED_BYTES": self.shared_bytes,
@@ -65,18 +70,40 @@ class MlaVariant:
             "name": self.name,
             "file": f"{self.name}.cubin",
             "arch": "sm_90a",
-            "key": mla.kernel_key(self.dtype, self.latent_dim, self.is_sparse),
+            "key": mla.kernel_key(
+                self.phase, self.dtype, self.latent_dim, self.is_sparse, self.fixed_chunks
+            ),
             "q_dtypes": [str(self.dtype)],
             "kv_dtype": str(self.dtype),
             "head_dims": [self.width],
-            "threads": _THREADS,
-            "shared_bytes": self.shared_bytes,
+            "threads": self.threads,
+            "shared_bytes": self.shared_bytes if self.phase == Phase.MLA else 0,
         }
 
 
+class ChunkMergeVariant(MlaVariant):
+    """Follows a kernel with fixed chunks, whose records are bf16 whatever the cache is."""
+
+    source = "mla_merge.cu"
+    phase = Phase.MERGE
+    threads = _MERGE_THREADS
+
+    @property
+    def name(self) -> str:
+        return f"merge_{super().name}"
+
+    @property
+    def macros(self) -> dict[str, object]:
+        return {**super().macros, "THREADS": self.threads, "MOST_CHUNKS": mla.MOST_CHUNKS}
+
+
 MLA_VARIANTS = [
-    MlaVariant(dtype, latent_dim, is_sparse)
-    for dtype in mla.DTYPES
+    variant
     for latent_dim in mla.LATENT_DIMS
     for is_sparse in (False, True)
+    for variant in (
+        *(MlaVariant(dtype, latent_dim, is_sparse, False) for dtype in mla.DTYPES),
+        *(MlaVariant(dtype, latent_dim, is_sparse, True) for dtype in mla.DTYPES),
+        ChunkMergeVariant(DType.BF16, latent_dim, is_sparse, True),
+    )
 ]

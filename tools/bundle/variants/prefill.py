@@ -25,18 +25,20 @@ _DTYPE_PAIRS = (
 
 @dataclass(frozen=True)
 class PrefillVariant:
-    """Layouts, masks, page size, scales and the output dtype are run-time parameters."""
+    """Layouts, the usual masks, page size, scales and the output dtype are run-time parameters."""
 
     q_dtype: DType
     kv_dtype: DType
     head_dim: int
     value_dim: int
+    has_custom_mask: bool
 
     source = "prefill.cu"
 
     @property
     def name(self) -> str:
-        return f"prefill_{self.q_dtype}_{self.kv_dtype}_d{self.head_dim}_v{self.value_dim}"
+        kind = "prefill_masked" if self.has_custom_mask else "prefill"
+        return f"{kind}_{self.q_dtype}_{self.kv_dtype}_d{self.head_dim}_v{self.value_dim}"
 
     @property
     def weight_dtype(self) -> DType:
@@ -51,7 +53,8 @@ class PrefillVariant:
     def tile_rows(self) -> int:
         """Where the softmax outlasts the products, a third warpgroup gains about 10%."""
         is_light = self.value_dim * self.weight_dtype.itemsize <= 128
-        return 192 if is_light and not self.widens else 128
+        lacks_registers = self.widens or (self.has_custom_mask and self.value_dim > 64)
+        return 192 if is_light and not lacks_registers else 128
 
     @property
     def math_registers(self) -> int:
@@ -85,7 +88,8 @@ class PrefillVariant:
         weights = self.tile_keys * self.weight_dtype.itemsize // 8
         held = (self.value_dim + self.tile_keys) // 2 + 2 * weights
         others = 48 if self.value_dim == 256 else 32
-        return self.tile_rows == 128 and held + others <= self.math_registers
+        has_room = self.tile_rows == 128 and held + others <= self.math_registers
+        return has_room and not self.has_custom_mask
 
     @property
     def q_stages(self) -> int:
@@ -109,13 +113,15 @@ class PrefillVariant:
             "Q_STAGES": self.q_stages,
             "KV_STAGES": _STAGES,
             "OVERLAP_SOFTMAX": int(self.overlaps_softmax),
+            "CUSTOM_MASK": int(self.has_custom_mask),
             "MATH_REGISTERS": self.math_registers,
             "SHARED_BYTES": self.shared_bytes,
         }
 
     def index_rows(self) -> Iterator[dict[str, Any]]:
         narrowest = _WIDTHS[self.head_dim, self.value_dim]
-        for mask in (Mask.CAUSAL, Mask.WINDOW, Mask.NONE, Mask.CHUNKED):
+        usual_masks = (Mask.CAUSAL, Mask.WINDOW, Mask.NONE, Mask.CHUNKED)
+        for mask in (Mask.CUSTOM,) if self.has_custom_mask else usual_masks:
             key = KEY.pack(
                 phase=Phase.PREFILL,
                 mask=mask,
@@ -126,6 +132,7 @@ class PrefillVariant:
                 value_dim_by_16=self.value_dim // 16,
                 tile_q_by_8=self.tile_rows // 8,
                 tile_kv_by_16=self.tile_keys // 16,
+                fixed_chunks=False,
             )
             yield {
                 "name": self.name,
@@ -141,5 +148,8 @@ class PrefillVariant:
 
 
 PREFILL_VARIANTS = [
-    PrefillVariant(*dtypes, *widths) for dtypes in _DTYPE_PAIRS for widths in _WIDTHS
+    PrefillVariant(*dtypes, *widths, has_custom_mask)
+    for has_custom_mask in (False, True)
+    for dtypes in _DTYPE_PAIRS
+    for widths in _WIDTHS
 ]

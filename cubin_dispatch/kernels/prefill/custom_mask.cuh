@@ -1,0 +1,56 @@
+// Masks that come as tensors: a bit for each query token and key, and the items of multi-item
+// scoring. They narrow what the other masks leave, and spare no tile.
+#pragma once
+#include "prefill/config.cuh"
+
+// Completes a work that starts at `token` of its request. Tensors too short for the request make
+// its result NaN, and are not read.
+__device__ inline void locate_custom_mask(const KernelParams& p, int token, int q_len, Work& work) {
+  const int64_t kv_len = work.live.end;
+  bool is_covered = true;
+  if (p.has_mask_bits) {
+    int64_t start = 8 * work.request * p.mask_request_bytes, pitch = 8 * p.mask_token_bytes;
+    if (p.mask_offsets) {
+      start = p.mask_offsets[work.request];
+      pitch = kv_len;
+      is_covered = start >= 0 && start <= 8 * p.mask_bytes - q_len * kv_len;
+    } else {
+      is_covered = q_len <= p.mask_tokens && kv_len <= p.mask_keys;
+    }
+    work.mask_bit = start + token * pitch;
+    work.mask_pitch = pitch;
+  }
+  if (p.prefix_lens) {
+    work.prefix_len = p.prefix_lens[work.request];
+    is_covered &= work.prefix_len >= 0 && kv_len - work.prefix_len <= p.items_width;
+  }
+  if (!is_covered) {
+    work.corrupt = true;
+    work.num_tiles = 0;
+  }
+}
+
+// Rows need not start on a byte. Bits past the mask's end repeat its last byte.
+__device__ inline uint32_t read_32_bits(const KernelParams& p, uint64_t first_bit) {
+  const uint64_t last = p.mask_bytes - 1, first = min(first_bit / 8, last);
+  const uint32_t room = min(last - first, uint64_t{4});
+  uint32_t bytes[5];
+#pragma unroll
+  for (uint32_t i = 0; i < 5; ++i) bytes[i] = (p.mask_bits + first)[min(i, room)];
+  const uint32_t low = bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
+  return __funnelshift_r(low, bytes[4], first_bit % 8);
+}
+
+// Bit i says whether the work's token may see key first_key + i.
+__device__ inline uint32_t custom_mask_bits(const KernelParams& p, const Work& work, int token,
+                                            int first_key) {
+  uint32_t bits = ~0u;
+  if (p.has_mask_bits) bits = read_32_bits(p, work.mask_bit + token * work.mask_pitch + first_key);
+  const int position = work.first_position + token;
+  if (p.prefix_lens && position >= work.prefix_len && position < work.live.end) {
+    const uint16_t* in_item = p.item_positions + work.request * p.items_request_stride;
+    const int item_start = position + 1 - in_item[position - work.prefix_len];
+    bits &= low_bits(work.prefix_len - first_key) | ~low_bits(item_start - first_key);
+  }
+  return bits;
+}
