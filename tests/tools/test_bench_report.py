@@ -1,84 +1,136 @@
-"""The arithmetic behind the published figures, and how they get into the page."""
+"""The arithmetic behind the published figures, and how they get into the pages and charts."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from tools.bench import tables
+from tools.bench import recorded, report, tables
 from tools.bench.report import ReportError, fill_page
 from tools.bench.results import Measurement, Results
 
 PAGE = "before\n<!-- bench:decode -->\nstale\n<!-- /bench:decode -->\nafter\n"
+TIMES = {
+    "decode-a": {"ours": 100, "ours-no-pdl": 125, "flashinfer-fa2": 250, "flashinfer-xqa": 200},
+    "decode-b": {"ours": 80, "ours-no-pdl": 160, "ours-invariant": 84, "flashinfer-fa2": 90},
+    "prefill-4x4k": {"ours": 800, "flash-attention-3": 990, "cudnn": 1000},
+    "mla-c": {"ours": 100, "flash-mla": 95},
+    "host-decode": {"ours-wrapper": 12, "flashinfer-fa2": 27},
+}
 
 
 @pytest.fixture
-def results() -> Results:
-    times = {
-        "decode-a": {"ours": 100, "ours-no-pdl": 125, "flashinfer-fa2": 250, "flashinfer-xqa": 200},
-        "decode-b": {"ours": 80, "ours-no-pdl": 160, "flashinfer-fa2": 90},
-    }
+def results():
     rows = [
-        Measurement(workload, name, 200_000_000, microseconds, error=2e-3)
-        for workload, by_name in times.items()
-        for name, microseconds in by_name.items()
+        Measurement("floor-read", "floor", kv_bytes=4_000_000, microseconds=1),
+        Measurement("floor-matmul-bf16", "floor", flops=800_000_000, microseconds=1),
     ]
-    rows.append(Measurement("decode-b", "flashinfer-xqa", 200_000_000, failure="wrong result"))
-    return Results("Test GPU", {"torch": "2.11"}, 4000.0, rows)
+    for workload, by_name in TIMES.items():
+        flops = 480_000_000_000 if workload.startswith("prefill") else 1000
+        rows += [
+            Measurement(workload, name, 200_000_000, flops, microseconds=time, error=2e-3)
+            for name, time in by_name.items()
+        ]
+    rows.append(Measurement("decode-b", "flashinfer-xqa", failure="wrong result"))
+    return Results("Test GPU", {"torch": "2.11"}, rows)
 
 
-def test_speed_is_over_the_fastest_peer_that_was_right(results: Results) -> None:
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/performance.md").write_text(PAGE)
+    (tmp_path / "README.md").write_text(PAGE.replace("decode", "summary"))
+    return tmp_path
+
+
+def body(table):
+    return table.splitlines()[2:]
+
+
+def test_speed_is_over_the_fastest_peer_that_was_right(results):
     assert results.speedup("decode-a") == 2.0
     assert results.speedup("decode-b") == 1.125
     assert results.speedup("decode-b", "ours-no-pdl") == 0.5625
     assert results.geomean_speedup(["decode-a", "decode-b"]) == pytest.approx(1.5)
 
 
-def test_there_is_no_geomean_when_a_workload_has_no_peer(results: Results) -> None:
-    results.measurements.append(Measurement("decode-c", "ours", 1000, 1.0, error=2e-3))
-    assert results.geomean_speedup(results.workloads("decode-")) is None
-    assert "Geometric mean" not in tables.decode_table(results)
+def test_there_is_no_geomean_when_a_workload_has_no_peer(results):
+    results.measurements.append(Measurement("decode-c", "ours", 1000, microseconds=1, error=2e-3))
+    assert "Geometric mean" not in tables.speed_table(results, "decode")
+    assert "decode |" not in body(tables.summary_table(results))[0]
 
 
-def test_the_floor_is_bytes_over_read_bandwidth(results: Results) -> None:
+def test_the_floor_is_the_slower_of_reading_and_multiplying(results):
     assert results.floor_microseconds("decode-a") == 50.0
+    assert results.floor_microseconds("prefill-4x4k") == 600.0
     assert results.share_of_floor("decode-a") == 0.5
-    assert replace(results, read_gb_per_s=None).floor_microseconds("decode-a") is None
+    del results.measurements[0]
+    assert results.floor_microseconds("decode-a") is None
 
 
-def test_the_table_marks_the_best_peer_and_the_failed_one(results: Results) -> None:
-    assert tables.decode_table(results).splitlines()[2:] == [
-        "| `decode-a` | 100.0 | 125.0 | 250.0 | **200.0** | 50.0 | 2,000 | 2.000x | 1.600x |",
-        "| `decode-b` | 80.0 | 160.0 | **90.0** | failed | 50.0 | 2,500 | 1.125x | 0.562x |",
-        "| **Geometric mean** |  |  |  |  |  |  | **1.500x** | **0.949x** |",
+def test_the_table_marks_the_best_peer_and_the_failed_one(results):
+    assert body(tables.speed_table(results, "decode")) == [
+        "| `decode-a` | 100.0 | 125.0 | 250.0 | **200.0** | 2,000 | 50% | 2.0e-03 | 2.000x | 1.600x |",  # noqa: E501
+        "| `decode-b` | 80.0 | 160.0 | **90.0** | failed | 2,500 | 62% | 2.0e-03 | 1.125x | 0.562x |",  # noqa: E501
+        "| **Geometric mean** |  |  |  |  |  |  |  | **1.500x** | **0.949x** |",
     ]
 
 
-def test_results_survive_a_file(results: Results, tmp_path: Path) -> None:
+def test_the_other_tables(results):
+    sections = tables.sections(results)
+    assert body(sections["invariance"]) == ["| `decode-b` | 80.0 | 84.0 | +5.0% |"]
+    assert body(sections["summary"])[0] == "| Paged decode | 2 | 1.50x | 1.12x to 2.00x |"
+    assert body(sections["host"])[0].endswith("run` | 12.0 | FlashInfer fa2: 27.0 |")
+    assert "wrappers" not in sections
+
+
+def test_a_recorded_time_stands_in_only_for_an_absent_peer_on_its_own_card(results):
+    assert recorded.with_recorded_peers(results) == results
+    filled = recorded.with_recorded_peers(replace(results, device=recorded.DEVICE))
+    assert filled.speedup("prefill-4x4k") == 853.1 / 800
+    table = tables.speed_table(filled, "prefill")
+    assert "| 800.0 | 990.0 | **853.1†** | 1000.0 |" in table
+    assert table.endswith(tables.RECORDED_NOTE)
+    assert "1.07x†" in tables.summary_table(filled)
+
+
+def test_results_survive_a_file(results, tmp_path):
     results.save(tmp_path / "run.json")
     assert Results.load(tmp_path / "run.json") == results
 
 
-def test_only_the_marked_text_is_replaced(results: Results) -> None:
-    page = fill_page(PAGE, results)
-    assert page == PAGE.replace("stale", f"\n{tables.decode_table(results)}\n")
-    assert fill_page(page, results) == page
+def test_only_the_marked_text_is_replaced():
+    page = fill_page(PAGE, {"decode": "fresh"})
+    assert page == PAGE.replace("stale", "\nfresh\n")
+    assert fill_page(page, {"decode": "fresh"}) == page
 
 
 @pytest.mark.parametrize(
     ("page", "reason"),
     [
-        ("no markers", "needs pairs"),
         (PAGE + "<!-- bench:setup -->", "needs pairs"),
-        (PAGE.replace("decode", "extra"), "no figures for extra"),
+        (PAGE.replace("decode", "extra-mla"), "no figures for extra-mla"),
     ],
 )
-def test_a_page_that_would_stay_stale_is_refused(results: Results, page: str, reason: str) -> None:
+def test_a_page_that_would_stay_stale_is_refused(page, reason):
     with pytest.raises(ReportError, match=reason):
-        fill_page(page, results)
+        fill_page(page, {"decode": "fresh"})
 
 
-def test_a_run_in_which_we_failed_is_not_published(results: Results) -> None:
+def test_one_command_writes_both_pages_and_every_chart(results, root):
+    results.save(root / "run.json")
+    report.main([str(root / "run.json"), "--root", str(root)])
+    assert "`decode-a`" in (root / "docs/performance.md").read_text()
+    assert "| MLA decode | 1 | 0.95x |" in (root / "README.md").read_text()
+    charts = {path.stem: path.read_text() for path in root.glob("docs/*.svg")}
+    assert sorted(charts) == ["decode", "headline", "mla", "prefill"]
+    for text in ("2.00x", "over FlashInfer XQA", "4x4k", "0.95x", "over FlashMLA"):
+        assert text in charts["headline"]
+
+
+def test_a_run_in_which_we_failed_is_published_only_on_request(results, root):
     results.measurements.append(Measurement("decode-c", "ours", 1000, failure="wrong result"))
     with pytest.raises(ReportError, match="ours failed on decode-c"):
-        fill_page(PAGE, results)
+        report.publish(results, root)
+    assert (root / "docs/performance.md").read_text() == PAGE
+    report.publish(results, root, with_failures=True)
+    assert "| `decode-c` | failed |" in (root / "docs/performance.md").read_text()

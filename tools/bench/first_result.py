@@ -12,7 +12,7 @@ import torch
 
 from tools.bench import ours
 from tools.bench.inputs import Inputs
-from tools.bench.workloads import FIRST_RESULT
+from tools.bench.shapes import FIRST_RESULT
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -33,7 +33,7 @@ def main() -> None:
         raise RuntimeError("cubin_dispatch was imported before the clock started")
 
     start = time.perf_counter()
-    ours.flashinfer_named(inputs)(inputs.caches[0])
+    ours.trtllm_decode(inputs)(inputs.query, inputs.caches[0])
     torch.cuda.synchronize()
     microseconds = (time.perf_counter() - start) * 1e6
 

@@ -1,14 +1,21 @@
-"""The card's read bandwidth, from a kernel that does nothing but read."""
+"""The card's limits: the bandwidth of a kernel that only reads, and cuBLAS's arithmetic rate."""
 
 import ctypes
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
 
+from cubin_dispatch._reference import relative_error
+from tools.bench.checking import TOLERANCE_16_BIT
+from tools.bench.measuring import Outcome, Trial
+from tools.bench.results import FLOOR, Measurement
 from tools.bench.timing import gpu_microseconds
+from tools.bench.workloads import E4M3
 
+MATMUL_SIZE = 8192
 BUFFER_BYTES = 2 << 30
 THREADS = 256
 # The best depth differs between cards, so the fastest of these counts.
@@ -29,7 +36,27 @@ extern "C" __global__ void read_all(const uint4* data, unsigned* sink) {
 """
 
 
-def read_gb_per_s() -> float:
+def trials() -> Iterator[Trial]:
+    yield Trial(Measurement("floor-read", FLOOR, kv_bytes=BUFFER_BYTES), _time_reading, 0)
+    for name, dtype in (("floor-matmul-bf16", torch.bfloat16), ("floor-matmul-e4m3", E4M3)):
+        blank = Measurement(name, FLOOR, flops=2 * MATMUL_SIZE**3, dtype=str(dtype))
+        yield Trial(blank, partial(_time_matmul, dtype), 2 * TOLERANCE_16_BIT)
+
+
+def _time_matmul(dtype: torch.dtype) -> Outcome:
+    a, b = torch.randn(2, MATMUL_SIZE, MATMUL_SIZE, device="cuda").to(dtype)
+    one = torch.ones((), device="cuda")
+
+    def multiply() -> torch.Tensor:
+        if dtype == E4M3:
+            return torch._scaled_mm(a, b.T, one, one, None, None, torch.bfloat16, True)
+        return torch.mm(a, b.T)
+
+    error = relative_error(multiply()[:8], a[:8].double() @ b.double().T)
+    return gpu_microseconds((multiply, [()])), error
+
+
+def _time_reading() -> Outcome:
     major, minor = torch.cuda.get_device_capability()
     buffer = torch.randn(BUFFER_BYTES // 4, device="cuda")
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
@@ -39,8 +66,8 @@ def read_gb_per_s() -> float:
         kernel = _checked(driver.cuModuleGetFunction(module, b"read_all"))
         read = partial(_launch, kernel, BUFFER_BYTES // (THREADS * loads * LOAD_BYTES), sink)
         read(buffer)
-        times.append(gpu_microseconds(read, [buffer, buffer]))
-    return BUFFER_BYTES / min(times) / 1e3
+        times.append(gpu_microseconds((read, [(buffer,)] * 2)))
+    return min(times), 0
 
 
 def compile_reader(arch: str, loads_per_thread: int) -> bytes:

@@ -1,67 +1,101 @@
 """Random tensors for one workload, shared by every implementation that runs it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from tools.bench.workloads import Workload
 
 WORKSPACE_BYTES = 256 << 20
 
-# Attends over the given cache and writes `Inputs.out`.
-Call = Callable[[torch.Tensor], object]
+# Paged, [pages, 2, ...]; for MLA, [pages, page size, width]; unpaged, K and V.
+Cache = Tensor | tuple[Tensor, Tensor]
+# Attends with the query over the cache, and writes `Inputs.out`.
+Call = Callable[[Tensor, Cache], object]
 
 
 class Inputs:
-    """A query, an output, and copies of a paged cache that share one shuffled page table."""
+    """A query, an output, and copies of a cache that share one shuffled page table."""
 
     def __init__(
         self, workload: Workload, num_caches: int, device: str = "cuda", min_table_width: int = 0
     ) -> None:
-        self.workload = workload
-        self.device = device
-        query_shape = (
-            len(workload.kv_lens) * workload.q_len,
-            workload.num_q_heads,
-            workload.head_dim,
-        )
+        self.workload, self.device = workload, device
+        rows = (sum(workload.q_lens), workload.num_q_heads)
         # Zeros would hide wrong indexing, and draw less power than real data.
-        self.query = self._random(query_shape, workload.q_dtype)
-        self.out = torch.empty(query_shape, dtype=torch.bfloat16, device=device)
+        self.query = self._random((*rows, workload.head_dim), workload.q_dtype)
+        self.out = torch.empty((*rows, workload.head_dim_v), dtype=torch.bfloat16, device=device)
+        self.result = self.out  # an implementation that cannot write `out` replaces this
         self.workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self.kv_lens = self.int32(list(workload.kv_lens))
+        self.kv_lens = self.int32(workload.kv_lens)
+        self.q_offsets, self.kv_offsets = map(self.offsets, (workload.q_lens, workload.kv_lens))
 
-        page_table, num_pages = _shuffled_page_table(workload, min_table_width)
-        self.page_table = page_table.to(device)
-        page_shape = (workload.page_size, workload.num_kv_heads)
-        if workload.kv_layout == "HND":
-            page_shape = page_shape[::-1]
-        cache_shape = (num_pages, 2, *page_shape, workload.head_dim)
-        self.caches = [self._random(cache_shape, workload.kv_dtype) for _ in range(num_caches)]
+        if workload.page_size:
+            table, held = _shuffled_page_table(workload, min_table_width)
+            self.page_table, self.page_ids = table.to(device), table[held].to(device)
+            self.page_counts = held.sum(1).tolist()
+        if workload.top_k:
+            self.top_k_rows = _drawn_rows(workload, table).to(device)
+        self.mask = None  # flat: request after request, each [queries, keys]
+        if workload.masked:
+            pairs = sum(map(math.prod, zip(workload.q_lens, workload.kv_lens, strict=True)))
+            self.mask = torch.rand(pairs, device=device) < 0.5
+        self.caches = [self._cache() for _ in range(num_caches)]
 
-    def int32(self, values: list[int]) -> torch.Tensor:
+    def int32(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
-    def poison_output(self) -> None:
-        self.out.fill_(math.nan)
+    def offsets(self, lengths: Sequence[int]) -> Tensor:
+        return self.int32([0, *accumulate(lengths)])
 
-    def _random(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def by_request(self, tokens: Tensor) -> Tensor:
+        """A view with a batch axis, where all requests have one length."""
+        return tokens.unflatten(0, (len(self.workload.q_lens), -1))
+
+    def poison_output(self) -> None:
+        self.result = self.out.fill_(math.nan)
+
+    def _random(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device).to(dtype)
 
+    def _cache(self) -> Cache:
+        w = self.workload
+        if not w.page_size:
+            rows = (sum(w.kv_lens), w.num_kv_heads)
+            keys = self._random((*rows, w.head_dim), w.kv_dtype)
+            return keys, self._random((*rows, w.head_dim_v), w.kv_dtype)
+        if w.kind == "mla":
+            page = (w.page_size,)
+        elif w.kv_layout == "HND":
+            page = (2, w.num_kv_heads, w.page_size)
+        else:
+            page = (2, w.page_size, w.num_kv_heads)
+        return self._random((len(self.page_ids), *page, w.head_dim), w.kv_dtype)
 
-def _shuffled_page_table(workload: Workload, min_width: int) -> tuple[torch.Tensor, int]:
-    """Return the table and the number of pages in the pool.
+
+def _shuffled_page_table(workload: Workload, min_width: int) -> tuple[Tensor, Tensor]:
+    """Return the table, and which of its entries hold a page.
 
     As in a serving engine, pages that have left the window are not held. Their entries, like the
     padding, name page 0.
     """
     lengths = torch.tensor(workload.kv_lens)
-    first = (lengths - torch.tensor(workload.visible_lens)) // workload.page_size
     end = (lengths + workload.page_size - 1) // workload.page_size
     columns = torch.arange(max(int(end.max()), min_width))
-    held = (first[:, None] <= columns) & (columns < end[:, None])
-    num_pages = int(held.sum())
+    held = columns < end[:, None]
+    if workload.window_left is not None:
+        first = (lengths - torch.tensor(workload.visible_lens)) // workload.page_size
+        held &= first[:, None] <= columns
     table = torch.zeros(held.shape, dtype=torch.int32)
-    table[held] = torch.randperm(num_pages, dtype=torch.int32)
-    return table, num_pages
+    table[held] = torch.randperm(int(held.sum()), dtype=torch.int32)
+    return table, held
+
+
+def _drawn_rows(workload: Workload, table: Tensor) -> Tensor:
+    """[requests, top_k] rows of the cache, each from its request's own pages."""
+    size = workload.page_size
+    keys = torch.stack([torch.randperm(length)[: workload.top_k] for length in workload.kv_lens])
+    return (table.gather(1, keys // size) * size + keys % size).int()

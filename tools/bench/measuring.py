@@ -1,124 +1,72 @@
-"""Run implementations on workloads: check each result, time it, and record what went wrong."""
+"""A trial is one implementation on one workload: check its result, time it, and check again."""
 
 import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-from tools.bench import first_result, ours, peers, timing
 from tools.bench.checking import Checker, tolerance
 from tools.bench.inputs import Call, Inputs
-from tools.bench.results import OURS, OURS_NO_PDL, Measurement, is_ours
-from tools.bench.workloads import FIRST_RESULT, HOST_OVERHEAD, Workload
+from tools.bench.results import Measurement, is_ours
+from tools.bench.workloads import Workload
 
 Prepare = Callable[[Inputs], Call | None]
-Wanted = Callable[[str], object]
-
-OUR_KERNELS: dict[str, Prepare] = {
-    OURS: ours.flashinfer_named,
-    # With programmatic dependent launch, back-to-back launches overlap. This shows one alone.
-    OURS_NO_PDL: partial(ours.flashinfer_named, enable_pdl=False),
-}
-OUR_ENTRY_POINTS: dict[str, Prepare] = {
-    OURS: ours.flashinfer_named,
-    "ours-native": ours.native,
-    "ours-plan": ours.held_plan,
-}
-PEERS: dict[str, Prepare] = {
-    "flashinfer-fa2": peers.flashinfer_fa2,
-    "flashinfer-xqa": peers.flashinfer_xqa,
-    "flash-attention-3": peers.flash_attention_3,
-    "flash-attention-3-planned": partial(peers.flash_attention_3, planned=True),
-}
-
-HOST_STEPS = 21
-HOST_CALLS_PER_STEP = 100
-NUM_LAYERS = 80
-GROWING_MAX_SEQ_LENS = range(64, 4097, 64)
+# Gives microseconds. It must end on the last cache, which results are checked against.
+Clock = Callable[[Inputs, Call], float]
+# Microseconds and relative error, or None where the implementation has no kernel.
+Outcome = tuple[float, float] | None
 
 
-def gpu_times(workload: Workload, wanted: Wanted, *, with_peers: bool) -> Iterator[Measurement]:
-    inputs = Inputs(workload, workload.num_cache_copies)
-    yield from measure_each(
-        inputs,
-        OUR_KERNELS | PEERS if with_peers else OUR_KERNELS,
-        wanted,
-        lambda call: timing.gpu_microseconds(call, inputs.caches),
-    )
+@dataclass(frozen=True)
+class Trial:
+    blank: Measurement
+    attempt: Callable[[], Outcome]
+    tolerance: float
+
+    @classmethod
+    def of(cls, workload: Workload, name: str, attempt: Callable[[], Outcome]) -> "Trial":
+        work = (workload.kv_bytes, workload.flops, str(workload.q_dtype))
+        return cls(Measurement(workload.name, name, *work), attempt, tolerance(workload, name))
+
+    def run(self) -> Measurement | None:
+        try:
+            outcome = self.attempt()
+        except Exception as failure:  # one missing or broken implementation must not end the run
+            if is_ours(self.blank.implementation):
+                traceback.print_exc()
+            return replace(self.blank, failure=f"{type(failure).__name__}: {failure}")
+        if outcome is None:
+            return None
+        microseconds, error = outcome
+        if error <= self.tolerance:
+            return replace(self.blank, microseconds=microseconds, error=error)
+        failure = f"wrong result: relative error {error:.1e}, limit {self.tolerance:.0e}"
+        return replace(self.blank, failure=failure)
 
 
-def host_times(wanted: Wanted) -> Iterator[Measurement]:
-    inputs = Inputs(HOST_OVERHEAD, num_caches=1)
-    caches = inputs.caches * HOST_CALLS_PER_STEP
-    yield from measure_each(
-        inputs,
-        OUR_ENTRY_POINTS | PEERS,
-        wanted,
-        lambda call: timing.host_microseconds([call] * HOST_STEPS, caches),
-    )
+def trials_on(
+    workload: Workload, implementations: dict[str, Prepare], clock: Clock, **input_options: object
+) -> Iterator[Trial]:
+    """The trials share their inputs, which are made when the first of them runs."""
 
+    @cache
+    def shared() -> tuple[Inputs, Checker]:
+        inputs = Inputs(workload, **{"num_caches": 1, **input_options})
+        return inputs, Checker(inputs)
 
-def growing_host_time(wanted: Wanted) -> Iterator[Measurement]:
-    """As in an engine: every layer has its own cache, and every step a larger `max_seq_len`."""
-    table_width = GROWING_MAX_SEQ_LENS[-1] // HOST_OVERHEAD.page_size
-    inputs = Inputs(HOST_OVERHEAD, NUM_LAYERS, min_table_width=table_width)
-
-    def clock(_: Call) -> float:
-        steps = [ours.flashinfer_named(inputs, max_seq_len=bound) for bound in GROWING_MAX_SEQ_LENS]
-        return timing.host_microseconds(steps, inputs.caches)
-
-    yield from measure_each(inputs, {"ours-growing": ours.flashinfer_named}, wanted, clock)
-
-
-def first_result_time(wanted: Wanted) -> Iterator[Measurement]:
-    if wanted(OURS):
-        yield from _record(FIRST_RESULT, OURS, first_result.measure_in_subprocess)
-
-
-def measure_each(
-    inputs: Inputs,
-    implementations: dict[str, Prepare],
-    wanted: Wanted,
-    clock: Callable[[Call], float],
-    checker_type: type = Checker,
-) -> Iterator[Measurement]:
-    """`clock` must end on the last cache, which is the one that results are checked against."""
-    checker = checker_type(inputs)
-
-    def attempt(prepare: Prepare) -> tuple[float, float] | None:
+    def attempt(prepare: Prepare) -> Outcome:
+        inputs, checker = shared()
         # XQA keeps counters in the workspace, where the previous implementation left its scratch.
         inputs.workspace.zero_()
         call = prepare(inputs)
         if call is None:
             return None
         inputs.poison_output()
-        call(inputs.caches[-1])
+        call(inputs.query, inputs.caches[-1])
         first_error = checker.error()
         inputs.poison_output()
-        microseconds = clock(call)
+        microseconds = clock(inputs, call)
         return microseconds, max(first_error, checker.error())
 
     for name, prepare in implementations.items():
-        if wanted(name):
-            yield from _record(inputs.workload, name, partial(attempt, prepare))
-
-
-def _record(
-    workload: Workload, name: str, attempt: Callable[[], tuple[float, float] | None]
-) -> Iterator[Measurement]:
-    """Yield the outcome of `attempt`, which gives microseconds and error, or None to pass."""
-    measurement = partial(Measurement, workload.name, name, workload.kv_bytes)
-    try:
-        outcome = attempt()
-    except Exception as failure:  # one missing or broken implementation must not end the run
-        if is_ours(name):
-            traceback.print_exc()
-        yield measurement(failure=f"{type(failure).__name__}: {failure}")
-        return
-    if outcome is None:
-        return
-    microseconds, error = outcome
-    limit = tolerance(workload, name)
-    if error <= limit:
-        yield measurement(microseconds, error)
-    else:
-        yield measurement(failure=f"wrong result: relative error {error:.1e}, limit {limit:.0e}")
+        yield Trial.of(workload, name, partial(attempt, prepare))

@@ -8,6 +8,20 @@ from pathlib import Path
 
 OURS = "ours"
 OURS_NO_PDL = "ours-no-pdl"
+OURS_INVARIANT = "ours-invariant"
+OURS_WRAPPER = "ours-wrapper"
+FLOOR = "floor"
+
+KINDS = {"decode": "Paged decode", "prefill": "Prefill", "mla": "MLA decode"}
+PEER_LABELS = {
+    "flash-mla": "FlashMLA",
+    "flash-attention-3": "FA3",
+    "flash-attention-3-planned": "FA3, planned",
+    "flashinfer-fa2": "FlashInfer fa2",
+    "flashinfer-fa3": "FlashInfer fa3",
+    "flashinfer-xqa": "FlashInfer XQA",
+    "cudnn": "cuDNN",
+}
 
 
 def is_ours(implementation: str) -> bool:
@@ -20,21 +34,27 @@ class Measurement:
 
     workload: str
     implementation: str
-    kv_bytes: int
+    kv_bytes: int = 0
+    flops: int = 0
+    dtype: str = "torch.bfloat16"  # of the query
     microseconds: float | None = None
     error: float | None = None
     failure: str | None = None
+    recorded: bool = False  # in an earlier run
 
     @property
     def gb_per_s(self) -> float | None:
-        return None if self.microseconds is None else self.kv_bytes / self.microseconds / 1e3
+        return self.microseconds and self.kv_bytes / self.microseconds / 1e3
+
+    @property
+    def tflops(self) -> float | None:
+        return self.microseconds and self.flops / self.microseconds / 1e6
 
 
 @dataclass
 class Results:
     device: str
     versions: dict[str, str]
-    read_gb_per_s: float | None = None
     measurements: list[Measurement] = field(default_factory=list)
 
     @classmethod
@@ -50,52 +70,59 @@ class Results:
     def our_failures(self) -> list[Measurement]:
         return [row for row in self.measurements if row.failure and is_ours(row.implementation)]
 
-    def workloads(self, prefix: str) -> list[str]:
-        """The workloads whose names start with `prefix`, in the order in which they ran."""
+    @property
+    def read_gb_per_s(self) -> float | None:
+        return self.find("floor-read", FLOOR).gb_per_s
+
+    @property
+    def matmul_tflops(self) -> dict[str, float]:
+        """By the name of the dtype."""
+        rows = (row for row in self.measurements if row.implementation == FLOOR)
+        return {row.dtype: row.tflops for row in rows if row.tflops}
+
+    def workloads(self, *groups: str) -> list[str]:
+        """The workloads named GROUP-..., in the order in which they ran."""
+        prefixes = tuple(f"{group}-" for group in groups)
         names = (row.workload for row in self.measurements)
-        return list(dict.fromkeys(name for name in names if name.startswith(prefix)))
+        return list(dict.fromkeys(name for name in names if name.startswith(prefixes)))
 
-    def find(self, workload: str, implementation: str) -> Measurement | None:
+    def find(self, workload: str, implementation: str = OURS) -> Measurement:
+        """What was not tried has neither a time nor a failure."""
         matches = (row for row in self._rows(workload) if row.implementation == implementation)
-        return next(matches, None)
+        return next(matches, Measurement(workload, implementation))
 
-    def peer_times(self, workload: str) -> dict[str, float]:
-        """Microseconds of each peer that gave a right result."""
-        return {
-            row.implementation: row.microseconds
-            for row in self._rows(workload)
-            if row.microseconds is not None and not is_ours(row.implementation)
-        }
-
-    def best_peer(self, workload: str) -> str | None:
-        times = self.peer_times(workload)
-        return min(times, key=times.__getitem__, default=None)
+    def best_peer(self, workload: str) -> Measurement | None:
+        """The fastest of those that gave a right result."""
+        timed = (row for row in self._rows(workload) if row.microseconds)
+        peers = (row for row in timed if not is_ours(row.implementation))
+        return min(peers, key=lambda row: row.microseconds, default=None)
 
     def speedup(self, workload: str, implementation: str = OURS) -> float | None:
         """The best peer's time over this implementation's."""
-        row, times = self.find(workload, implementation), self.peer_times(workload)
-        if row is None or row.microseconds is None or not times:
-            return None
-        return min(times.values()) / row.microseconds
+        peer = self.best_peer(workload)
+        return peer and self.time_ratio(workload, peer.implementation, implementation)
+
+    def time_ratio(self, workload: str, implementation: str, base: str = OURS) -> float | None:
+        times = [self.find(workload, name).microseconds for name in (implementation, base)]
+        return times[0] / times[1] if all(times) else None
 
     def geomean_speedup(self, workloads: Sequence[str], implementation: str = OURS) -> float | None:
         """None unless every workload has a speedup: a mean of the rest could flatter."""
         speedups = [self.speedup(workload, implementation) for workload in workloads]
-        known = [speedup for speedup in speedups if speedup is not None]
-        return statistics.geometric_mean(known) if known and known == speedups else None
+        return statistics.geometric_mean(speedups) if speedups and all(speedups) else None
 
     def floor_microseconds(self, workload: str) -> float | None:
-        """The time to read the workload's K and V once, leaving out launch latency."""
-        if self.read_gb_per_s is None:
+        """To read K and V once or to multiply them, whichever is longer, with no launch latency."""
+        work = self._rows(workload)[0]
+        gb_per_s, tflops = self.read_gb_per_s, self.matmul_tflops.get(work.dtype)
+        if not (gb_per_s and tflops):
             return None
-        return self._rows(workload)[0].kv_bytes / self.read_gb_per_s / 1e3
+        return max(work.kv_bytes / gb_per_s / 1e3, work.flops / tflops / 1e6)
 
     def share_of_floor(self, workload: str, implementation: str = OURS) -> float | None:
-        """Achieved bandwidth as a fraction of the read-only kernel's."""
-        row = self.find(workload, implementation)
-        if row is None or row.gb_per_s is None or self.read_gb_per_s is None:
-            return None
-        return row.gb_per_s / self.read_gb_per_s
+        floor = self.floor_microseconds(workload)
+        time = self.find(workload, implementation).microseconds
+        return floor and time and floor / time
 
     def _rows(self, workload: str) -> list[Measurement]:
         return [row for row in self.measurements if row.workload == workload]

@@ -1,103 +1,162 @@
-"""Markdown tables of one run's results."""
+"""Markdown of one run's results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from tools.bench.results import OURS, OURS_NO_PDL, Results, is_ours
+from tools.bench.results import (
+    KINDS,
+    OURS,
+    OURS_INVARIANT,
+    OURS_NO_PDL,
+    OURS_WRAPPER,
+    PEER_LABELS,
+    Measurement,
+    Results,
+    is_ours,
+)
 
-PEER_LABELS = {
-    "flashinfer-fa2": "FlashInfer fa2",
-    "flashinfer-xqa": "FlashInfer XQA",
-    "flash-attention-3": "FA3",
-    "flash-attention-3-planned": "FA3, planned",
-}
+RECORDED_NOTE = (
+    "† Not run here, but recorded earlier on another card of this model. "
+    "Such cards differ by several percent."
+)
 HOST_LABELS = {
-    OURS: "`trtllm_batch_decode_with_kv_cache`",
-    "ours-growing": "The same, while `max_seq_len` grows and 80 layers' caches alternate",
-    "ours-native": "`cubin_dispatch.decode`",
-    "ours-plan": "`plan.run`, with a held plan",
-    **PEER_LABELS,
+    "host-decode": {
+        OURS: "`cubin_dispatch.decode`",
+        "ours-plan": "`plan.run`, with a held plan",
+        "ours-trtllm": "`trtllm_batch_decode_with_kv_cache`",
+        "ours-growing": "The same, while `max_seq_len` grows and 80 layers' caches alternate",
+        OURS_WRAPPER: "`BatchDecodeWithPagedKVCacheWrapper.run`",
+    },
+    "host-plan-decode": {OURS_WRAPPER: "Its `plan`, for 64 requests"},
+    "host-paged": {
+        OURS: "`cubin_dispatch.prefill`",
+        "ours-trtllm": "`trtllm_batch_context_with_kv_cache`",
+        OURS_WRAPPER: "`BatchPrefillWithPagedKVCacheWrapper.run`",
+    },
+    "host-plan-prefill": {OURS_WRAPPER: "Its `plan`, for 8 requests"},
+    "host-ragged": {
+        OURS: "`cubin_dispatch.prefill_ragged`",
+        "ours-trtllm": "`trtllm_ragged_attention_deepseek`",
+        "ours-fmha-v2": "`trtllm_fmha_v2_prefill`",
+        "ours-single": "`single_prefill_with_kv_cache`, which also allocates its output",
+        OURS_WRAPPER: "`BatchPrefillWithRaggedKVCacheWrapper.run`",
+    },
+    "host-mla": {
+        OURS: "`cubin_dispatch.mla_decode`",
+        "ours-trtllm": "`trtllm_batch_decode_with_kv_cache_mla`",
+    },
+}
+# The peers' calls that do the job of each of ours.
+HOST_COUNTERPARTS = {
+    OURS: ("flash-attention-3", "flash-attention-3-planned", "flash-mla"),
+    "ours-trtllm": ("flashinfer-xqa",),
+    OURS_WRAPPER: ("flashinfer-fa2",),
 }
 
 
 def sections(results: Results) -> dict[str, str]:
-    """The tables that this run has figures for, by the name of their marker in the docs."""
-    tables = {"decode": decode_table, "extra": extra_table, "host": host_table}
-    return {name: text for name, table in tables.items() if (text := table(results))}
+    """The text that this run has figures for, by the name of its marker in the docs."""
+    groups = [group for kind in KINDS for group in (kind, f"extra-{kind}")]
+    texts = {
+        "setup": setup(results),
+        "summary": summary_table(results),
+        **{group: speed_table(results, group) for group in groups},
+        "invariance": cost_table(results, OURS_INVARIANT, "Batch-invariant"),
+        "wrappers": cost_table(results, OURS_WRAPPER, "Through the wrapper"),
+        "host": host_table(results),
+    }
+    return {name: text for name, text in texts.items() if text}
 
 
 def setup(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     text = f"Measured in a single run on one {results.device}, with {versions}."
-    if results.read_gb_per_s is not None:
+    if results.read_gb_per_s:
         text += f" A kernel that only reads reached {results.read_gb_per_s:,.0f} GB/s."
-    return text
+    rates = [f"{rate:,.0f} TFLOP/s in `{dtype}`" for dtype, rate in results.matmul_tflops.items()]
+    return f"{text} cuBLAS reached {' and '.join(rates)}." if rates else text
 
 
-def decode_table(results: Results) -> str:
-    workloads = results.workloads("decode-")
-    if not workloads:
-        return ""
-    peers = [peer for peer in PEER_LABELS if any(peer in results.peer_times(w) for w in workloads)]
-    ours = (OURS, OURS_NO_PDL)
-    header = ["Workload", "Ours (µs)", "No PDL (µs)"]
-    header += [f"{PEER_LABELS[peer]} (µs)" for peer in peers]
-    header += ["Floor (µs)", "Our GB/s", "Over best peer", "The same, no PDL"]
-    rows = [
-        [
-            f"`{workload}`",
-            *(_time(results, workload, name) for name in (*ours, *peers)),
-            _number(results.floor_microseconds(workload), "{:.1f}"),
-            _bandwidth(results, workload),
-            *(_number(results.speedup(workload, name), "{:.3f}x") for name in ours),
-        ]
-        for workload in workloads
-    ]
-    geomeans = [_number(results.geomean_speedup(workloads, name), "**{:.3f}x**") for name in ours]
-    if any(geomeans):
-        rows.append(["**Geometric mean**", *[""] * (len(header) - 3), *geomeans])
-    return _markdown(header, rows)
+def summary_table(results: Results) -> str:
+    rows = []
+    for kind, title in KINDS.items():
+        workloads = results.workloads(kind)
+        if geomean := results.geomean_speedup(workloads):
+            speedups = [results.speedup(workload) for workload in workloads]
+            mark = "†" if any(results.best_peer(name).recorded for name in workloads) else ""
+            spread = f"{min(speedups):.2f}x to {max(speedups):.2f}x"
+            rows.append([title, str(len(workloads)), f"{geomean:.2f}x{mark}", spread])
+    return _markdown(["", "Workloads", "Speed over the best peer", "Range"], rows)
 
 
-def extra_table(results: Results) -> str:
-    header = ["Workload", "Ours (µs)", "No PDL (µs)", "Floor (µs)", "Our GB/s", "Of the floor"]
-    rows = [
-        [
-            f"`{workload}`",
-            _time(results, workload, OURS),
-            _time(results, workload, OURS_NO_PDL),
-            _number(results.floor_microseconds(workload), "{:.1f}"),
-            _bandwidth(results, workload),
-            _number(results.share_of_floor(workload), "{:.0%}"),
-        ]
-        for workload in results.workloads("extra-")
-    ]
-    return _markdown(header, rows)
+def speed_table(results: Results, group: str) -> str:
+    """Columns that would be empty are left out."""
+    workloads = results.workloads(group)
+
+    def column(figure: Callable[[str], float | None], style: str) -> list[str]:
+        return [_number(figure(workload), style) for workload in workloads]
+
+    columns = {"Workload": [f"`{name.removeprefix('extra-')}`" for name in workloads]}
+    for name, label in {OURS: "Ours", OURS_NO_PDL: "No PDL", **PEER_LABELS}.items():
+        rows = [results.find(workload, name) for workload in workloads]
+        if is_ours(name) or any(row.microseconds for row in rows):
+            columns[f"{label} (µs)"] = [_time(row, results.best_peer(row.workload)) for row in rows]
+    if not group.endswith("prefill"):
+        columns["Our GB/s"] = column(lambda name: results.find(name).gb_per_s, "{:,.0f}")
+    if not group.endswith("decode"):
+        columns["Our TFLOP/s"] = column(lambda name: results.find(name).tflops, "{:,.0f}")
+    columns["Of the floor"] = column(results.share_of_floor, "{:.0%}")
+    columns["Error"] = column(lambda name: results.find(name).error, "{:.1e}")
+    means = {}
+    for name, header in ((OURS, "Over best peer"), (OURS_NO_PDL, "The same, no PDL")):
+        columns[header] = column(partial(results.speedup, implementation=name), "{:.3f}x")
+        means[header] = _number(results.geomean_speedup(workloads, name), "**{:.3f}x**")
+
+    columns = {header: cells for header, cells in columns.items() if any(cells)}
+    rows = list(zip(*columns.values(), strict=True))
+    if group in KINDS and any(means.values()):
+        means["Workload"] = "**Geometric mean**"
+        rows.append([means.get(header, "") for header in columns])
+    return _markdown(list(columns), rows)
+
+
+def cost_table(results: Results, variant: str, label: str) -> str:
+    """What another way of making the same call adds to its GPU time."""
+    rows = []
+    for workload in results.workloads(*KINDS):
+        if other := _time(results.find(workload, variant)):
+            ratio = results.time_ratio(workload, variant)
+            cost = "" if ratio is None else f"{ratio - 1:+.1%}"
+            rows.append([f"`{workload}`", _time(results.find(workload)), other, cost])
+    return _markdown(["Workload", "Default (µs)", f"{label} (µs)", "Cost"], rows)
 
 
 def host_table(results: Results) -> str:
     rows = []
-    for name, label in HOST_LABELS.items():
-        row = results.find("host-overhead", name)
-        if row is not None and (is_ours(name) or not row.failure):
-            rows.append([label, _number(row.microseconds, "{:.1f} µs") or "failed"])
-    if first := results.find("first-result", OURS):
-        time = "failed" if first.microseconds is None else f"{first.microseconds / 1e6:.3f} s"
-        rows.append(["Import to first result, with torch and CUDA already up", time])
-    return _markdown(["Eager call with `out=`", "Host time"], rows)
+    for workload, labels in HOST_LABELS.items():
+        for name, label in labels.items():
+            if time := _time(results.find(workload, name)):
+                peers = (results.find(workload, peer) for peer in HOST_COUNTERPARTS.get(name, ()))
+                theirs = [
+                    f"{PEER_LABELS[peer.implementation]}: {_time(peer)}"
+                    for peer in peers
+                    if peer.microseconds
+                ]
+                rows.append([label, time, "; ".join(theirs)])
+    text = _markdown(["Eager call", "Host time (µs)", "Peers (µs)"], rows)
+    if first := results.find("first-result").microseconds:
+        text += (
+            "\n\nWith torch and CUDA already up, the first result comes "
+            f"{first / 1e6:.3f} s after the import begins."
+        )
+    return text.strip()
 
 
-def _time(results: Results, workload: str, implementation: str) -> str:
-    """The best peer's time is bold."""
-    row = results.find(workload, implementation)
-    if row is None:
-        return ""
-    style = "**{:.1f}**" if implementation == results.best_peer(workload) else "{:.1f}"
-    return _number(row.microseconds, style) or "failed"
-
-
-def _bandwidth(results: Results, workload: str) -> str:
-    row = results.find(workload, OURS)
-    return "" if row is None else _number(row.gb_per_s, "{:,.0f}")
+def _time(row: Measurement, best_peer: Measurement | None = None) -> str:
+    if row.failure:
+        return "failed"
+    text = _number(row.microseconds, "{:.1f}†" if row.recorded else "{:.1f}")
+    return f"**{text}**" if row == best_peer else text
 
 
 def _number(value: float | None, style: str) -> str:
@@ -108,4 +167,5 @@ def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return ""
     alignment = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, alignment, *rows))
+    text = "\n".join(f"| {' | '.join(cells)} |" for cells in (header, alignment, *rows))
+    return f"{text}\n\n{RECORDED_NOTE}" if "†" in text else text

@@ -2,25 +2,26 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
-
-from tools.bench.inputs import Call
 
 NUM_GPU_SAMPLES = 13
 # Keeps one implementation's power draw from lowering the next one's clocks.
 COOL_DOWN_SECONDS = 0.15
 
+# A function, and the arguments of each of a series of calls to it.
+Step = tuple[Callable[..., object], Sequence[tuple[Any, ...]]]
 
-def gpu_microseconds(
-    call: Call, caches: Sequence[torch.Tensor], cool_down: float = COOL_DOWN_SECONDS
-) -> float:
-    """Median time per call, over replays of a graph that visits every cache in turn."""
+
+def gpu_microseconds(step: Step, cool_down: float = COOL_DOWN_SECONDS) -> float:
+    """Median time per call, over replays of a graph of the step."""
+    function, calls = step
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for cache in caches:
-            call(cache)
+        for arguments in calls:
+            function(*arguments)
     time.sleep(cool_down)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     samples = []
@@ -31,18 +32,18 @@ def gpu_microseconds(
         graph.replay()
         end.record()
         end.synchronize()
-        samples.append(start.elapsed_time(end) * 1e3 / len(caches))
+        samples.append(start.elapsed_time(end) * 1e3 / len(calls))
     return float(statistics.median(samples))
 
 
-def host_microseconds(steps: Sequence[Call], caches: Sequence[torch.Tensor]) -> float:
-    """Median host time per call, over steps that each visit every cache in turn."""
+def host_microseconds(steps: Iterable[Step]) -> float:
+    """Host time per call, in the median step."""
     samples = []
-    for call in steps:
+    for function, calls in steps:
         # A full launch queue would block the host, so each step starts on an empty one.
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for cache in caches:
-            call(cache)
-        samples.append((time.perf_counter() - start) * 1e6 / len(caches))
+        for arguments in calls:
+            function(*arguments)
+        samples.append((time.perf_counter() - start) * 1e6 / len(calls))
     return statistics.median(samples)

@@ -1,8 +1,8 @@
-"""The shapes that are timed. `64x4k` is 64 requests of 4,096 keys."""
+"""What a workload is, and how much work any implementation has to do for it."""
 
-import math
-import random
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 import torch
 
@@ -15,83 +15,59 @@ MAX_CACHE_COPIES = 64
 
 @dataclass(frozen=True)
 class Workload:
-    """One causal decode step. The defaults are a layer of Llama-3-8B; the output is bf16."""
+    """One attention call. The defaults are a causal layer of Llama-3-8B; the output is bf16."""
 
     name: str
+    kind: Literal["decode", "prefill", "mla"]
+    q_lens: tuple[int, ...]
     kv_lens: tuple[int, ...]
-    q_len: int = 1
     num_q_heads: int = 32
     num_kv_heads: int = 8
     head_dim: int = 128
-    page_size: int = 16
+    head_dim_v: int = 128
+    page_size: int | None = 16
     q_dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype = torch.bfloat16
     kv_layout: str = "NHD"
+    causal: bool = True
     window_left: int | None = None
+    masked: bool = False  # by a random boolean mask that keeps half of the pairs
+    top_k: int | None = None  # MLA: each request's one token sees this many keys, drawn at random
 
     @property
     def softmax_scale(self) -> float:
-        return 1 / math.sqrt(self.head_dim)
+        return self.head_dim**-0.5
 
     @property
     def visible_lens(self) -> tuple[int, ...]:
         """How many keys of each request some query token sees."""
-        if self.window_left is None:
-            return self.kv_lens
-        return tuple(min(length, self.window_left + self.q_len) for length in self.kv_lens)
+        most = self._most_keys_a_token_sees
+        lengths = zip(self.q_lens, self.kv_lens, strict=True)
+        return tuple(min(kv_len, most + q_len - 1) for q_len, kv_len in lengths)
 
-    @property
+    @cached_property
     def kv_bytes(self) -> int:
-        """The K and V bytes that any implementation has to read."""
-        token_bytes = 2 * self.num_kv_heads * self.head_dim * self.kv_dtype.itemsize
-        return sum(self.visible_lens) * token_bytes
+        """What has to be read. MLA's V is a part of its K."""
+        width = self.head_dim + (0 if self.kind == "mla" else self.head_dim_v)
+        return sum(self.visible_lens) * self.num_kv_heads * width * self.kv_dtype.itemsize
+
+    @cached_property
+    def flops(self) -> int:
+        """Of both products, over the pairs that are left by everything but a custom mask."""
+        most = self._most_keys_a_token_sees
+        pairs = sum(
+            min(kv_len - back if self.causal else kv_len, most)
+            for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True)
+            for back in range(q_len)
+        )
+        return 2 * pairs * self.num_q_heads * (self.head_dim + self.head_dim_v)
 
     @property
     def num_cache_copies(self) -> int:
         return min(MAX_CACHE_COPIES, max(2, ROTATION_BYTES // self.kv_bytes))
 
-
-def even(num_requests: int, kv_len: int) -> tuple[int, ...]:
-    return (kv_len,) * num_requests
-
-
-def log_normal(num_requests: int, *, median: int, longest: int) -> tuple[int, ...]:
-    """A few long requests among many short ones, the same on every run."""
-    generator = random.Random(0)
-    draws = (generator.lognormvariate(math.log(median), 1.1) for _ in range(num_requests))
-    return tuple(min(longest, int(draw) + 1) for draw in draws)
-
-
-DECODE = (
-    Workload("decode-64x4k", even(64, 4096)),
-    Workload("decode-256x1k", even(256, 1024)),
-    Workload("decode-1x32k", even(1, 32768)),
-    Workload("decode-1x1k", even(1, 1024)),
-    Workload("decode-skewed", log_normal(64, median=2000, longest=32768)),
-    Workload("decode-tp8-64x8k", even(64, 8192), num_q_heads=8, num_kv_heads=1),
-    Workload("decode-d64-64x4k", even(64, 4096), num_q_heads=64, head_dim=64),
-    Workload("decode-page256", even(64, 4096), page_size=256),
-    Workload("decode-fp8kv-64x8k", even(64, 8192), kv_dtype=E4M3),
-    Workload("decode-spec4-32x8k", even(32, 8192), q_len=4),
-)
-
-# Shapes away from the tuned path. They are held against the read floor, not against peers.
-EXTRA = (
-    Workload("extra-page1-64x4k", even(64, 4096), page_size=1),
-    Workload("extra-d256-32x4k", even(32, 4096), num_q_heads=16, head_dim=256),
-    Workload("extra-d80-64x4k", even(64, 4096), head_dim=80),
-    Workload("extra-group1-16x4k", even(16, 4096), num_kv_heads=32),
-    Workload("extra-group7-64x4k", even(64, 4096), num_q_heads=28, num_kv_heads=4),
-    Workload("extra-h64-spec8-32x8k", even(32, 8192), num_q_heads=64, q_len=8),
-    Workload("extra-h64-spec16-32x8k", even(32, 8192), num_q_heads=64, q_len=16),
-    Workload("extra-tp8-1x32k", even(1, 32768), num_q_heads=8, num_kv_heads=1),
-    Workload("extra-1024x128", even(1024, 128)),
-    Workload("extra-window128-64x32k", even(64, 32768), window_left=127),
-    Workload("extra-window4k-64x32k", even(64, 32768), window_left=4095),
-    Workload("extra-hnd-64x4k", even(64, 4096), kv_layout="HND"),
-    Workload("extra-fp8q-64x8k", even(64, 8192), q_dtype=E4M3, kv_dtype=E4M3),
-)
-
-# So little work that the GPU never holds the host back.
-HOST_OVERHEAD = Workload("host-overhead", even(1, 16))
-FIRST_RESULT = Workload("first-result", even(8, 1024))
+    @property
+    def _most_keys_a_token_sees(self) -> int:
+        if self.window_left is not None:
+            return self.window_left + 1
+        return self.top_k or max(self.kv_lens)

@@ -1,0 +1,138 @@
+"""Charts of the reference workloads: one for each kind, and a compact one of them all."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tools.bench.results import KINDS, OURS, OURS_NO_PDL, PEER_LABELS, Measurement, Results
+
+BLUE, LIGHT_BLUE, GREY, MUTED, RED = "#0b5cad", "#8dbbe8", "#a8adb3", "#57606a", "#c2410c"
+GROUP_HEIGHT = 0.78
+# A fixed salt keeps the SVG's ids, and so its bytes, the same for the same results.
+STYLE = {
+    "font.size": 9,
+    "svg.hashsalt": "cubin_dispatch",
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e8eb",
+    "ytick.major.size": 0,
+}
+RECORDED_NOTE = "† recorded earlier on another card of this model"
+
+
+def draw_all(results: Results, folder: Path) -> None:
+    """Write KIND.svg for each kind that ran, and headline.svg if each of its bars has a peer."""
+    with matplotlib.rc_context(STYLE):
+        figures = {kind: kind_figure(results, kind) for kind in KINDS if results.workloads(kind)}
+        if results.geomean_speedup(results.workloads(*KINDS)):
+            figures["headline"] = headline_figure(results)
+        for name, figure in figures.items():
+            figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+def _measure(
+    results: Results, kind: str
+) -> tuple[str, Callable[[Measurement], float | None], float | None, str]:
+    """The axis's unit, a measurement in that unit, and the card's limit with its label."""
+    if kind == "decode":
+        limit = results.read_gb_per_s
+        return "K and V read, GB/s", lambda row: row.gb_per_s, limit, "read-only kernel"
+    if kind == "prefill":
+        return "TFLOP/s", lambda row: row.tflops, None, ""
+
+    def percent(row: Measurement) -> float:
+        return 100 * (results.share_of_floor(row.workload, row.implementation) or 0)
+
+    return "Speed, % of the floor's", percent, 100, "floor"
+
+
+def kind_figure(results: Results, kind: str) -> Figure:
+    workloads = results.workloads(kind)
+    unit, value_of, limit, limit_label = _measure(results, kind)
+    figure = Figure(figsize=(8, 1.4 + 0.48 * len(workloads)), layout="constrained")
+    axes = figure.add_subplot()
+    candidates = (
+        ("cubin_dispatch", BLUE, [results.find(name, OURS) for name in workloads]),
+        ("without PDL", LIGHT_BLUE, [results.find(name, OURS_NO_PDL) for name in workloads]),
+        ("best peer", GREY, [results.best_peer(name) for name in workloads]),
+    )
+    series = [
+        (label, color, widths)
+        for label, color, rows in candidates
+        if any(widths := [(row and value_of(row)) or 0 for row in rows])
+    ]
+    for index, (label, color, widths) in enumerate(series):
+        height = GROUP_HEIGHT / len(series)
+        shift = (index + 0.5) * height - GROUP_HEIGHT / 2
+        slots = [slot + shift for slot in range(len(workloads))]
+        axes.barh(slots, widths, height, color=color, label=label)
+    if limit:
+        axes.axvline(limit, color=MUTED, ls="--", lw=1, label=limit_label)
+
+    # x in axes fractions and y in bar slots, for a column of text right of the plot.
+    margin = {"transform": axes.get_yaxis_transform(), "va": "center"}
+    for slot, workload in enumerate(workloads):
+        if speedup := results.speedup(workload):
+            axes.text(1.02, slot, f"{speedup:.2f}x", margin, weight="bold")
+            axes.text(1.13, slot, f"over {_peer_label(results, workload)}", margin, color=MUTED)
+
+    title = f"{KINDS[kind]} on one {results.device}"
+    if geomean := results.geomean_speedup(workloads):
+        title += f": {geomean:.2f}x the best peer (geometric mean)"
+    figure.suptitle(title, weight="bold")
+    _label_rows(axes, workloads)
+    axes.set_xlabel(_with_note(f"{unit} (higher is faster)", results, workloads))
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def headline_figure(results: Results) -> Figure:
+    """Decode on the left, prefill and MLA on the right, on one scale that starts at zero."""
+    every = results.workloads(*KINDS)
+    longest = max(1, *map(results.speedup, every))
+    figure = Figure(figsize=(9, 3.7), layout="constrained")
+    panels = figure.subplot_mosaic(
+        [["decode", "prefill"], ["decode", "mla"]], height_ratios=(2, 1), sharex=True
+    )
+    for kind, axes in panels.items():
+        workloads = results.workloads(kind)
+        if not workloads:
+            axes.set_axis_off()
+            continue
+        speedups = [results.speedup(workload) for workload in workloads]
+        colors = [BLUE if round(speedup, 2) >= 1 else RED for speedup in speedups]
+        axes.barh(range(len(workloads)), speedups, GROUP_HEIGHT, color=colors)
+        for slot, (workload, speedup) in enumerate(zip(workloads, speedups, strict=True)):
+            peer = f"over {_peer_label(results, workload)}"
+            axes.text(0.02, slot, peer, va="center", color="white", size=8)
+            axes.text(max(speedup, 1) + 0.02, slot, f"{speedup:.2f}x", va="center", weight="bold")
+        axes.axvline(1, color=GREY, ls="--", lw=1)
+        mean = f"{KINDS[kind]}: {results.geomean_speedup(workloads):.2f}x (geometric mean)"
+        axes.set_title(mean, loc="left", size=9, weight="bold")
+        axes.set_xlim(0, longest * 1.16)
+        axes.set_xticks([0, 1], ["0", "best peer"])
+        _label_rows(axes, workloads)
+    title = f"Speed over the fastest peer of each workload, on one {results.device}"
+    figure.suptitle(_with_note(title, results, every), weight="bold")
+    return figure
+
+
+def _label_rows(axes: Axes, workloads: list[str]) -> None:
+    axes.set_yticks(range(len(workloads)), [name.partition("-")[2] for name in workloads])
+    axes.set_ylim(len(workloads) - 0.4, -0.6)
+    axes.grid(axis="x")
+
+
+def _peer_label(results: Results, workload: str) -> str:
+    peer = results.best_peer(workload)
+    return PEER_LABELS[peer.implementation] + ("†" if peer.recorded else "")
+
+
+def _with_note(text: str, results: Results, workloads: list[str]) -> str:
+    peers = map(results.best_peer, workloads)
+    return f"{text}\n{RECORDED_NOTE}" if any(peer and peer.recorded for peer in peers) else text

@@ -1,0 +1,67 @@
+"""Which implementations are timed on the GPU, on which workloads."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tools.bench import ours, peers, timing
+from tools.bench.inputs import Call, Inputs
+from tools.bench.measuring import Prepare, Trial, trials_on
+from tools.bench.results import OURS, OURS_INVARIANT, OURS_NO_PDL, OURS_WRAPPER
+from tools.bench.shapes import EXTRA, REFERENCE
+from tools.bench.workloads import Workload
+
+# Prefill runs at the power limit, so what ran just before matters more than for decode.
+PREFILL_COOL_DOWN_SECONDS = 0.5
+
+PEERS: dict[str, dict[str, Prepare]] = {
+    "decode": {
+        "flashinfer-fa2": peers.flashinfer_fa2,
+        "flashinfer-xqa": peers.flashinfer_xqa,
+        "flash-attention-3": peers.flash_attention_3_decode,
+        "flash-attention-3-planned": partial(peers.flash_attention_3_decode, planned=True),
+    },
+    "prefill": {
+        "flash-attention-3": peers.flash_attention_3_prefill,
+        "flashinfer-fa3": peers.flashinfer_fa3,
+        "cudnn": peers.cudnn,
+        "flashinfer-fa2": peers.flashinfer_fa2,
+    },
+    "mla": {"flash-mla": peers.flash_mla, "flashinfer-fa3": peers.flashinfer_mla},
+}
+
+
+def _ours(workload: Workload) -> dict[str, Prepare]:
+    # Only the wrappers take a custom mask.
+    chosen = {OURS: ours.wrapper if workload.masked else ours.native}
+    if workload.kind != "prefill":
+        # With programmatic dependent launch, back-to-back launches overlap. This shows one alone.
+        chosen[OURS_NO_PDL] = partial(ours.native, pdl=False)
+    if workload in REFERENCE:
+        chosen[OURS_INVARIANT] = partial(ours.native, batch_invariant=True)
+        if workload.kind != "mla":
+            chosen[OURS_WRAPPER] = ours.wrapper
+    return chosen
+
+
+def _peers(workload: Workload) -> dict[str, Prepare]:
+    """An extra shape gets the peers that serve it with the reference workloads' kernels."""
+    every = PEERS[workload.kind]
+    has_odd_pages = workload.page_size and workload.page_size.bit_count() > 1
+    if workload in REFERENCE or workload.kind == "mla" or workload.masked or has_odd_pages:
+        return every
+    return {"cudnn": peers.cudnn} if workload.kind == "prefill" else {}
+
+
+def _clock(inputs: Inputs, call: Call) -> float:
+    step = (call, [(inputs.query, cache) for cache in inputs.caches])
+    if inputs.workload.kind == "prefill":
+        return timing.gpu_microseconds(step, PREFILL_COOL_DOWN_SECONDS)
+    return timing.gpu_microseconds(step)
+
+
+def trials() -> Iterator[Trial]:
+    for workload in REFERENCE + EXTRA:
+        implementations = _ours(workload) | _peers(workload)
+        yield from trials_on(
+            workload, implementations, _clock, num_caches=workload.num_cache_copies
+        )

@@ -1,1 +1,0 @@
-"""The MLA benchmark: `python -m tools.bench.mla`."""

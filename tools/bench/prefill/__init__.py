@@ -1,1 +1,0 @@
-"""The prefill benchmark: `python -m tools.bench.prefill`."""
