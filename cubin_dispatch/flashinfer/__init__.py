@@ -1,23 +1,36 @@
 """FlashInfer's names and signatures. Each argument is honoured, or refused by name."""
 
-from . import cascade, decode, mla, prefill, utils
+from . import cascade, decode, mla, page, prefill, sparse, utils
 from .cascade import merge_state, merge_state_in_place, merge_states
+from .decode import BatchDecodeWithPagedKVCacheWrapper, fast_decode_plan
+from .page import get_seq_lens
 from .prefill import (
+    BatchPrefillWithPagedKVCacheWrapper,
+    BatchPrefillWithRaggedKVCacheWrapper,
     single_prefill_with_kv_cache,
     single_prefill_with_kv_cache_return_lse,
     trtllm_fmha_v2_prefill,
 )
+from .sparse import BlockSparseAttentionWrapper
 
 __all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
+    "BlockSparseAttentionWrapper",
     "cascade",
     "decode",
+    "fast_decode_plan",
+    "get_seq_lens",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
     "mla",
+    "page",
     "prefill",
     "single_prefill_with_kv_cache",
     "single_prefill_with_kv_cache_return_lse",
+    "sparse",
     "trtllm_fmha_v2_prefill",
     "utils",
 ]

@@ -12,12 +12,12 @@ _PARALLEL = (
     "return_lse=True, and merge the parts"
 )
 _ORDER = "Work is already balanced from the real lengths. Leave it out"
-_MASKS = "Custom masks are not implemented. The masks are causal and window_left"
-_ROPE = "Apply RoPE to q and k beforehand. For ALiBi, call cubin_dispatch.prefill_ragged"
+_ROPE = "No kernel here applies RoPE. Apply it to q and k beforehand"
+_JIT = "Nothing is compiled at run time, so there are no custom variants. Leave it out"
 
 # Argument: the value that turns its feature off, and what to say about any other.
 _FEATURES = {
-    "kv_cache_sf": (None, "NVFP4 needs trtllm_batch_decode_with_kv_cache on a Blackwell GPU"),
+    "kv_cache_sf": (None, "NVFP4 needs a paged wrapper or a trtllm function, on Blackwell"),
     "use_fp16_softmax": (False, _VARIANT),
     "uses_spcompress": (False, _VARIANT),
     "cute_dsl_impl": ("auto", _VARIANT),
@@ -34,9 +34,8 @@ _FEATURES = {
     "bf16q_fp8kv_transform_mode": (None, "There is one way to read an e4m3 cache. Leave it out"),
     "request_order": (None, _ORDER),
     "request_order_plan": (None, _ORDER),
-    "custom_mask": (None, _MASKS),
-    "packed_custom_mask": (None, _MASKS),
-    "pos_encoding_mode": ("NONE", _ROPE),
+    "jit_args": (None, _JIT),
+    "jit_kwargs": (None, _JIT),
     "rope_scale": (None, _ROPE),
     "rope_theta": (None, _ROPE),
     "use_fp16_qk_reduction": (False, _VARIANT),
@@ -48,3 +47,17 @@ def refuse_features(**arguments: Any) -> None:
         off, advice = _FEATURES[name]
         if value is not None and not (isinstance(value, int | str) and value == off):
             raise UnsupportedProblemError(f"{name} must be {off!r}. {advice}.")
+
+
+def wants_alibi(pos_encoding_mode: Any) -> bool:
+    if not isinstance(pos_encoding_mode, str) or pos_encoding_mode not in ("NONE", "ALIBI"):
+        raise UnsupportedProblemError(f"pos_encoding_mode must be 'NONE' or 'ALIBI'. {_ROPE}.")
+    return pos_encoding_mode == "ALIBI"
+
+
+def refuse_alibi_with_mask(has_both: bool) -> None:
+    if has_both:
+        raise UnsupportedProblemError(
+            "pos_encoding_mode='ALIBI' goes with causal attention, which a custom mask replaces. "
+            "Leave one out."
+        )

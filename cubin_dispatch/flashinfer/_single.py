@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from .._arguments import FLOAT_DTYPES, one_of, require_tensor, with_axes
-from .._call import Call, Dialect, Operands, defaults
+from .._call import Call, Dialect, Operands, Options, defaults
 from .._dispatch import attend
 from .._errors import InvalidArgumentError
+from .._masks import pack_bits
 from .._prefill_problem import describe_logits, unpaged
 from .._problem import Phase, Problem
-from ._refusals import refuse_features
+from ._plan_masks import boolean_mask, packed_bytes
+from ._refusals import refuse_alibi_with_mask, refuse_features, wants_alibi
 
 _DIALECT = Dialect(
     spelling={
@@ -24,12 +26,15 @@ _DIALECT = Dialect(
         "out_scale": "v_scale",
         "out_dtype": "o_dtype",
         "soft_cap": "logits_soft_cap",
+        "alibi": "pos_encoding_mode='ALIBI'",
+        "mask_bits": "custom_mask or packed_custom_mask",
         **{f"{part}_scale": f"scale_{part}" for part in "qkv"},
     },
     is_flashinfer=True,
 )
 _AXES = {"NHD": "tokens, heads, head_dim", "HND": "heads, tokens, head_dim"}
 _BACKENDS = ("auto", "fa2", "fa3")  # all mean the same here
+_BEFORE_ALIBI = defaults(Options, "causal", "alibi")
 _BEFORE_SCALES = defaults(Operands, "out_scale", "q_scale")
 
 
@@ -65,6 +70,23 @@ def _with_k_scale(q: Any, sm_scale: Any, k_scale: Any) -> float:
     return float(sm_scale) * float(k_scale)
 
 
+def _mask(mask: Any, packed_mask: Any, q: Any, k: Any, kv_layout: Any) -> tuple[Any, Any]:
+    """Operands' `mask_bits` and `mask_offsets`. The packed mask wins."""
+    if require_tensor("q", q).ndim != 3 or require_tensor("k", k).ndim != 3:
+        return None, None  # the call is about to be refused for that
+    q_len, kv_len = q.shape[0], k.shape[1 if kv_layout == "HND" else 0]
+    if packed_mask is not None:
+        bits = packed_bytes("packed_custom_mask", packed_mask, (q_len * kv_len + 7) // 8)
+        return bits, bits.new_zeros(1, dtype=torch.int64)
+    flags = boolean_mask("custom_mask", mask)
+    if flags.shape != (q_len, kv_len) and flags.shape != (q_len * kv_len,):
+        raise InvalidArgumentError(
+            f"custom_mask has shape {list(flags.shape)}, but must be {[q_len, kv_len]}: q's tokens "
+            "by k's."
+        )
+    return pack_bits(flags.reshape(1, q_len, kv_len)), None
+
+
 def single_prefill_with_kv_cache(
     q: Tensor,
     k: Tensor,
@@ -94,17 +116,9 @@ def single_prefill_with_kv_cache(
 
     Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2.
     """
-    if not (
-        custom_mask is packed_custom_mask is None
-        and rope_scale is rope_theta is None
-        and kv_cache_sf is None
-        and use_fp16_qk_reduction is False
-        and pos_encoding_mode == "NONE"
-    ):
+    is_plain = rope_scale is rope_theta is None and kv_cache_sf is None
+    if not (is_plain and use_fp16_qk_reduction is False):
         refuse_features(
-            custom_mask=custom_mask,
-            packed_custom_mask=packed_custom_mask,
-            pos_encoding_mode=pos_encoding_mode,
             use_fp16_qk_reduction=use_fp16_qk_reduction,
             rope_scale=rope_scale,
             rope_theta=rope_theta,
@@ -114,16 +128,22 @@ def single_prefill_with_kv_cache(
         one_of("backend", backend, _BACKENDS)
     if k_scale is not None:
         sm_scale = _with_k_scale(q, sm_scale, k_scale)
-    options = (
+    has_mask = custom_mask is not None or packed_custom_mask is not None
+    options: tuple[Any, ...] = (
         _DIALECT, kv_layout, None, window_left, logits_soft_cap, o_dtype, return_lse, None, None,
-        causal,
+        False if has_mask else causal,
     )  # fmt: skip
+    if wants_alibi(pos_encoding_mode):
+        refuse_alibi_with_mask(has_mask)
+        options += (*_BEFORE_ALIBI, True)
     operands: tuple[Any, ...] = (
         q, k, v, None, None, None, None, None, None, None, None, sm_scale,
         1.0 if v_scale is None else v_scale,
     )  # fmt: skip
-    if scale_q is not None or scale_k is not None or scale_v is not None:
+    if has_mask or scale_q is not None or scale_k is not None or scale_v is not None:
         operands += (*_BEFORE_SCALES, scale_q, scale_k, scale_v)
+    if has_mask:
+        operands += (None, *_mask(custom_mask, packed_custom_mask, q, k, kv_layout))
     return attend(_describe, options, operands)
 
 

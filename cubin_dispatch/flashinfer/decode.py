@@ -1,4 +1,4 @@
-"""`flashinfer.decode`. Neither function scales q.k by head_dim ** -0.5 unless told to."""
+"""`flashinfer.decode`. The two functions scale q.k by head_dim ** -0.5 only if told to."""
 
 import math
 from dataclasses import replace
@@ -13,12 +13,15 @@ from .._decode_problem import describe_decode
 from .._dispatch import attend
 from .._errors import InvalidArgumentError
 from .._paged import split_cache
+from ._batch_decode import BatchDecodeWithPagedKVCacheWrapper, fast_decode_plan
 from ._refusals import refuse_features
 from ._shared import TRTLLM, attend_with_nvfp4
 from .mla import trtllm_batch_decode_sparse_mla_dsv4, trtllm_batch_decode_with_kv_cache_mla
 from .utils import FP4Tensor
 
 __all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "fast_decode_plan",
     "trtllm_batch_decode_sparse_mla_dsv4",
     "trtllm_batch_decode_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache_mla",

@@ -15,12 +15,16 @@ from .._errors import InvalidArgumentError
 from .._paged import split_cache
 from .._prefill_problem import describe_prefill, describe_ragged
 from ._fmha_v2 import trtllm_fmha_v2_prefill
+from ._paged_prefill import BatchPrefillWithPagedKVCacheWrapper
+from ._ragged_prefill import BatchPrefillWithRaggedKVCacheWrapper
 from ._refusals import refuse_features
 from ._shared import TRTLLM, attend_with_nvfp4
 from ._single import single_prefill_with_kv_cache, single_prefill_with_kv_cache_return_lse
 from .utils import FP4Tensor
 
 __all__ = [
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
     "single_prefill_with_kv_cache",
     "single_prefill_with_kv_cache_return_lse",
     "trtllm_batch_context_with_kv_cache",

@@ -6,9 +6,8 @@ import torch
 
 from .._abi.trtllm_gen import count_counters
 from .._arguments import integer, require_tensor
-from .._dry_run import stand_in
 from .._errors import InvalidArgumentError
-from .._runtime import Probe, gpu_of
+from ._gpu import describe_gpu
 
 __all__ = ["FP4Tensor", "get_device_sm_count", "get_trtllm_gen_multi_ctas_kv_counter_bytes"]
 
@@ -39,9 +38,7 @@ class FP4Tensor:
 
 
 def get_device_sm_count(device: torch.device) -> int:
-    if isinstance(target := stand_in.get(), Probe):
-        target = target.target(torch.device(device))
-    return int((target or gpu_of(torch.device(device))).device.sm_count)
+    return describe_gpu("device", torch.device(device)).sm_count
 
 
 def get_trtllm_gen_multi_ctas_kv_counter_bytes(

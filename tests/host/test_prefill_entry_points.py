@@ -148,8 +148,9 @@ def test_a_single_request_needs_no_index_tensor():
 @pytest.mark.parametrize(
     "changes",
     [
-        {"custom_mask": torch.ones(23, 20, dtype=torch.bool)},
-        {"packed_custom_mask": torch.ones(58, dtype=torch.uint8)},
+        {"custom_mask": torch.ones(20, 23, dtype=torch.bool)},
+        {"custom_mask": torch.ones(23, 20)},
+        {"packed_custom_mask": torch.ones(57, dtype=torch.uint8)},
         {"pos_encoding_mode": "ROPE_LLAMA"},
         {"rope_theta": 1e4},
         {"use_fp16_qk_reduction": True},

@@ -1,0 +1,201 @@
+"""`BatchDecodeWithPagedKVCacheWrapper`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import integer
+from .._errors import InvalidArgumentError
+from .._paged import split_cache
+from ._buffers import graph_buffer
+from ._indices import Pages, index_tensor, lens_on_device, longest_of
+from ._planned import describe_paged_decode
+from ._wrapper import WRAPPER, Wrapper, logit_options, returning_lse, wants_invariance
+
+
+class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
+    """Each request's newest tokens over a paged cache. `plan` once a step, `run` once a layer."""
+
+    _describe = describe_paged_decode
+    _dialect = WRAPPER.respelled(
+        page_offsets="indptr",
+        page_table="indices",
+        q_len="q_len_per_req",
+        head_dim_qk="head_dim",
+        head_dim_vo="head_dim",
+    )
+
+    def __init__(
+        self,
+        float_workspace_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        use_tensor_cores: bool = False,
+        paged_kv_indptr_buffer: Tensor | None = None,
+        paged_kv_indices_buffer: Tensor | None = None,
+        paged_kv_last_page_len_buffer: Tensor | None = None,
+        backend: str = "auto",
+        jit_args: list[Any] | None = None,
+    ) -> None:
+        super().__init__(float_workspace_buffer, kv_layout, backend, jit_args=jit_args)
+        self.use_tensor_cores = use_tensor_cores  # only for the caller to read back
+        if use_cuda_graph:
+            given = {
+                field: (name, graph_buffer(name, buffer, self.device))
+                for field, name, buffer in (
+                    ("page_offsets", "paged_kv_indptr_buffer", paged_kv_indptr_buffer),
+                    ("page_table", "paged_kv_indices_buffer", paged_kv_indices_buffer),
+                )
+            }
+            self._fix_buffers(max(len(given["page_offsets"][1]) - 1, 0), given)
+
+    def plan(
+        self,
+        indptr: Tensor,
+        indices: Tensor,
+        last_page_len: Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        pos_encoding_mode: str = "NONE",
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        q_data_type: str | torch.dtype | None = "float16",
+        kv_data_type: str | torch.dtype | None = None,
+        o_data_type: str | torch.dtype | None = None,
+        data_type: str | torch.dtype | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        non_blocking: bool = True,
+        block_tables: Tensor | None = None,
+        seq_lens: Tensor | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        q_len_per_req: int = 1,
+    ) -> None:
+        """Checks and copies a batch's index tensors, from the CPU or the GPU.
+
+        `indptr` counts pages. On Hopper, without `block_tables`, this never waits for the GPU.
+        """
+        logits = logit_options(
+            True, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale, rope_scale,
+            rope_theta,
+        )  # fmt: skip
+        q_data_type, kv_data_type = (x or data_type for x in (q_data_type, kv_data_type))
+        planned = self._begin_plan(
+            (num_qo_heads, num_kv_heads, head_dim, head_dim),
+            page_size,
+            (q_data_type or torch.float16, kv_data_type, o_data_type),
+            wants_invariance(fixed_split_size, disable_split_kv),
+        )
+        q_len = integer("q_len_per_req", q_len_per_req, least=1)
+        if self._may_be_captured and q_len != self._max_q_len:
+            raise InvalidArgumentError(
+                f"With use_cuda_graph=True, q_len_per_req stays {self._max_q_len}, as in the first "
+                f"plan. Use another wrapper for {q_len}."
+            )
+        pages = Pages(indptr, indices, last_page_len, seq_lens, block_tables)
+        batch_size = max(len(index_tensor("indptr", indptr)) - 1, 0)
+        planned = planned._replace(batch_size=batch_size)
+        lens = last_page_len if seq_lens is None else seq_lens
+        is_on_gpu = indptr.is_cuda or getattr(lens, "is_cuda", False)
+        if is_on_gpu and block_tables is None and planned.is_hopper:
+            lens = lens_on_device(self._dialect.word, pages, page_size, batch_size, self.device)
+            contents = {"page_offsets": indptr, "page_table": indices, "kv_lens": lens}
+            longest = None
+        else:
+            contents = self._read_pages(pages, planned)
+            longest = longest_of(contents["kv_lens"])
+        self._commit(planned, logits, contents, q_len, longest, non_blocking)
+
+    def run(
+        self,
+        q: Tensor,
+        paged_kv_cache: Tensor | tuple[Tensor, Tensor],
+        *args: float | Tensor | None,
+        q_scale: float | Tensor | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        enable_pdl: bool | None = None,
+        window_left: int | None = None,
+        sinks: Tensor | None = None,
+        q_len_per_req: int | None = None,
+        skip_softmax_threshold_scale_factor: float | None = None,
+        kv_cache_sf: Tensor | tuple[Tensor, Tensor] | None = None,
+    ) -> Any:
+        """Returns `out`, or `(out, lse)` with `return_lse`. `args` are scales of Q, K and V too."""
+        return self._run(
+            (q, *split_cache(paged_kv_cache), out, lse), (q_scale, k_scale, v_scale, *args),
+            return_lse, enable_pdl, window_left, sinks, kv_cache_sf,
+            skip_softmax_threshold_scale_factor, q_len_per_req,
+        )  # fmt: skip
+
+    def forward(
+        self,
+        q: Tensor,
+        paged_kv_cache: Tensor | tuple[Tensor, Tensor],
+        pos_encoding_mode: str = "NONE",
+        q_scale: float | Tensor | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
+    ) -> Any:
+        """`run`, once these options, defaults included, have replaced the plan's."""
+        logits = logit_options(
+            True, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale, rope_scale,
+            rope_theta,
+        )  # fmt: skip
+        self._set_logits(logits)
+        return self.run(
+            q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
+            return_lse=return_lse,
+        )  # fmt: skip
+
+    begin_forward = plan
+    run_return_lse = returning_lse(run)
+    forward_return_lse = returning_lse(forward)
+
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper,
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    pos_encoding_mode: str = "NONE",
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    q_data_type: str | torch.dtype | None = None,
+    kv_data_type: str | torch.dtype | None = None,
+    data_type: str | torch.dtype | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    non_blocking: bool = True,
+    fixed_split_size: int | None = None,
+    disable_split_kv: bool = False,
+    global_override_indptr_cpu: Tensor | None = None,
+    q_len_per_req: int = 1,
+) -> None:
+    """`plan`, keeping the earlier `o_data_type`. That needs no host copy of `indptr`."""
+    BatchDecodeWithPagedKVCacheWrapper.plan(  # engines put this function in the method's place
+        self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size,
+        pos_encoding_mode, window_left, logits_soft_cap, q_data_type, kv_data_type,
+        self._o_data_type, data_type, sm_scale, rope_scale, rope_theta, non_blocking, None, None,
+        fixed_split_size, disable_split_kv, q_len_per_req,
+    )  # fmt: skip

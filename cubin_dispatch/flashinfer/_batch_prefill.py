@@ -1,0 +1,72 @@
+"""What the paged and ragged prefill wrappers share: the queries' side of a plan, and its masks."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._arguments import integer
+from .._errors import InvalidArgumentError
+from ._buffers import graph_buffer
+from ._indices import Spans, bound_of
+from ._plan_masks import custom_mask_operands, item_operands
+from ._planned import Planned
+from ._wrapper import Wrapper
+
+
+def mask_operands(
+    queries: Spans, kv_lens: Tensor, masks: tuple[Any, Any], items: tuple[Any, Any, Any]
+) -> dict[str, Tensor]:
+    """`masks` is the boolean and the packed one; `items` is as item_operands takes them."""
+    has_mask = masks[0] is not None or masks[1] is not None
+    if items[0] is None and items[1] is None:
+        return custom_mask_operands(*masks, queries.lens * kv_lens) if has_mask else {}
+    if has_mask:
+        raise InvalidArgumentError(
+            "prefix_len_ptr and token_pos_in_items_ptr describe a mask, and so does custom_mask or "
+            "packed_custom_mask. Pass one kind."
+        )
+    return item_operands(*items, kv_lens)
+
+
+class PrefillWrapper(Wrapper):
+    _most_rows: int
+
+    def _query_buffers(
+        self, qo_indptr_buf: Any, custom_mask_buf: Any
+    ) -> tuple[int, dict[str, tuple[str, Tensor]]]:
+        """The batch size that they fix, and the buffers as _fix_buffers takes them."""
+        offsets = graph_buffer("qo_indptr_buf", qo_indptr_buf, self.device)
+        given = {"q_offsets": ("qo_indptr_buf", offsets)}
+        if custom_mask_buf is not None:
+            name = "custom_mask_buf"
+            given["mask_bits"] = name, graph_buffer(name, custom_mask_buf, self.device)
+        return max(len(offsets) - 1, 0), given
+
+    def _commit_queries(
+        self,
+        queries: Spans,
+        planned: Planned,
+        logits: tuple[Any, ...],
+        contents: dict[str, Tensor],
+        max_kv_len: int,
+        non_blocking: Any,
+        bounds: tuple[Any, Any, Any],
+    ) -> None:
+        """`bounds` is max_token_per_sequence, uniform_q_len and max_sequence_kv."""
+        bound = bound_of("max_token_per_sequence", bounds[0], queries.longest)
+        if bounds[1] is not None and integer("uniform_q_len", bounds[1], 0) >= queries.longest:
+            bound = int(bounds[1])
+        most_rows, max_q_len = queries.end, queries.longest
+        if self._may_be_captured:
+            most_rows, max_q_len = self._most_rows, self._max_q_len
+            if queries.end > most_rows or queries.longest > max_q_len:
+                raise InvalidArgumentError(
+                    f"qo_indptr has {queries.end} tokens, and {queries.longest} in one request. "
+                    f"With use_cuda_graph=True, the first plan's limits of {most_rows} and "
+                    f"{max_q_len} hold for all: make that plan the largest."
+                )
+        elif self.is_cuda_graph_enabled:
+            max_q_len = bound or most_rows
+        planned, contents["q_offsets"] = planned._replace(q_rows=queries.end), queries.offsets
+        self._commit(planned, logits, contents, max_q_len, max_kv_len, non_blocking, bounds[2])
+        self._most_rows = most_rows

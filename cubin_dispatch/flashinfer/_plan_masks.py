@@ -1,0 +1,84 @@
+"""FlashInfer's custom masks and multi-item scoring, as the operands that the kernels read."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import integer, require_tensor
+from .._errors import InvalidArgumentError
+from .._masks import pack_bits
+from ._indices import index_tensor, per_request, require_between
+
+
+def boolean_mask(name: str, mask: Any) -> Tensor:
+    if require_tensor(name, mask).dtype not in (torch.bool, torch.uint8):
+        raise InvalidArgumentError(
+            f"{name} has dtype {mask.dtype}, but must be torch.bool, with True for a key that is "
+            "seen. An additive mask becomes one as `mask == 0`."
+        )
+    return mask.bool()  # type: ignore[no-any-return]
+
+
+def packed_bytes(name: str, mask: Any, needed: int) -> Tensor:
+    if require_tensor(name, mask).dtype != torch.uint8 or mask.numel() < needed:
+        raise InvalidArgumentError(
+            f"{name} is {mask.dtype} with {mask.numel()} elements, but must be {needed} bytes of "
+            "torch.uint8: each request's [q_len, kv_len] bits, low bit first, from a new byte."
+        )
+    return mask.reshape(-1)[:needed]  # type: ignore[no-any-return]
+
+
+def custom_mask_operands(
+    mask: Any, packed_mask: Any, sizes: Tensor, packed_name: str = "packed_custom_mask"
+) -> dict[str, Tensor]:
+    """`sizes` holds each request's q_len * kv_len. The packed mask wins."""
+    if packed_mask is not None:
+        sizes = (sizes + 7) // 8 * 8
+        bits = packed_bytes(packed_name, packed_mask, int(sizes.sum()) // 8)
+    elif (flat := boolean_mask("custom_mask", mask).reshape(-1)).numel() < int(sizes.sum()):
+        raise InvalidArgumentError(
+            f"custom_mask has {flat.numel()} elements, but the requests' [q_len, kv_len] masks, "
+            f"one after another, have {int(sizes.sum())}."
+        )
+    else:
+        bits = pack_bits(flat[: int(sizes.sum())])
+    return {"mask_bits": bits, "mask_offsets": sizes.cumsum(0) - sizes}
+
+
+def item_operands(
+    prefixes: Any, positions: Any, row_len: Any, kv_lens: Tensor
+) -> dict[str, Tensor]:
+    """The last request's row of `positions` need not be padded to `row_len`."""
+    batch_size = len(kv_lens)
+    prefixes = per_request("prefix_len_ptr", prefixes, batch_size)
+    require_between("prefix_len_ptr", prefixes, 0, kv_lens, "the request's KV length")
+    name = "token_pos_in_items_ptr"
+    flat = index_tensor(name, require_tensor(name, positions).flatten())
+    row_len = integer("token_pos_in_items_len", row_len, least=0)
+    if batch_size == 1:
+        row_len = len(flat)
+    given = (len(flat) - row_len * torch.arange(batch_size, device="cpu")).clamp_(0, row_len)
+    if (lacks := kv_lens - prefixes > given).any():
+        i = int(lacks.nonzero()[0])
+        raise InvalidArgumentError(
+            f"Request {i} has {int(kv_lens[i] - prefixes[i])} tokens after its prefix, but {name} "
+            f"holds {int(given[i])} positions for it, with token_pos_in_items_len={row_len}."
+        )
+    rows = flat.new_zeros(batch_size * row_len, dtype=torch.uint16)
+    rows[: len(flat)] = flat[: len(rows)]
+    return {"prefix_lens": prefixes, "item_positions": rows.view(batch_size, row_len)}
+
+
+def block_rows_mask(mask: Tensor, offsets: Tensor) -> Tensor:
+    """[blocks, R, C] as one row-major [R, its blocks * C] mask for each row of blocks, flat."""
+    _, height, width = mask.shape
+    offsets = offsets.to(mask.device)
+    first, end = int(offsets[0]), int(offsets[-1])
+    counts, starts = offsets.diff(), offsets[:-1] - first
+    count, start = (x.repeat_interleave(counts)[:, None] for x in (counts, starts))
+    block = torch.arange(end - first, device=mask.device)[:, None]
+    places = start * height + torch.arange(height, device=mask.device) * count + block - start
+    lines = mask.new_empty((end - first) * height, width)
+    lines[places.flatten()] = mask[first:end].flatten(0, 1)
+    return lines.flatten()

@@ -1,0 +1,137 @@
+"""From a wrapper's run to a Problem, once its tensors are seen to be the ones planned for."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from .._arguments import FLOAT_DTYPES, integer, require_tensor
+from .._call import Call
+from .._decode_problem import describe_decode
+from .._errors import InvalidArgumentError
+from .._prefill_problem import describe_logits, describe_prefill, describe_ragged
+from .._problem import DType, Phase, Problem
+from ._refusals import refuse_alibi_with_mask
+
+
+class Planned(NamedTuple):
+    """What a plan was told. A run's options end with it, as a plain tuple."""
+
+    num_qo_heads: int
+    num_kv_heads: int
+    head_dim_qk: int
+    head_dim_vo: int
+    page_size: int | None
+    q_data_type: torch.dtype
+    kv_data_type: torch.dtype
+    o_data_type: torch.dtype | None
+    batch_invariant: bool
+    is_hopper: bool
+    batch_size: int = 0
+    q_rows: int = 0  # the least that q must have
+    kv_rows: int = 0
+
+
+def _mismatch(argument: str, planned: Any, found: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"The plan has {argument}={planned}, but {found}. Plan for the tensors that are run."
+    )
+
+
+def _open(options: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[Call, Planned]:
+    """A run's options are those of Options up to `pdl`, and then these four."""
+    *native, causal, alibi, skip_softmax, facts = options
+    planned = Planned(*facts)
+    call = Call((*native, True), operands)
+    if call.given.mask_bits is not None:
+        causal = False
+        refuse_alibi_with_mask(alibi)
+    elif call.given.prefix_lens is not None:
+        causal = True
+    out = call.given.out
+    if isinstance(out, torch.Tensor) and planned.o_data_type not in (None, out.dtype):
+        raise _mismatch("o_data_type", planned.o_data_type, f"out is {out.dtype}")
+    call.options = call.options._replace(
+        causal=causal, alibi=alibi, skip_softmax=skip_softmax,
+        batch_size=planned.batch_size, batch_invariant=planned.batch_invariant,
+    )  # fmt: skip
+    return call, planned
+
+
+def _checked(call: Call, planned: Planned, problem: Problem) -> Problem:
+    query, key, value = problem.query, problem.key, problem.value
+    layout = f" under kv_layout={call.options.kv_layout!r}"
+    for field, operand, found, reading in (
+        ("num_qo_heads", query, query.shape[1], ""),
+        ("page_size", key, planned.page_size and key.shape[2], layout),
+        ("num_kv_heads", key, key.shape[1], layout),
+        ("head_dim_qk", query, query.shape[2], ""),
+        ("head_dim_vo", value, value.width, ""),
+    ):
+        if found != (wanted := getattr(planned, field)):
+            raise _mismatch(call.word(field), wanted, f"{operand.name} has {found}{reading}")
+    for field, operand in (("q_data_type", query), ("kv_data_type", key)):
+        if operand.dtype != FLOAT_DTYPES[wanted := getattr(planned, field)]:
+            raise _mismatch(field, wanted, f"{operand.name} is {operand.dtype}")
+    for operand, rows, needed in (
+        (query, query.shape[0], planned.q_rows),
+        (key, key.shape[2], planned.kv_rows),
+    ):
+        if rows < needed:
+            raise InvalidArgumentError(
+                f"{operand.name} has {rows} tokens, but the plan's requests reach to {needed}."
+            )
+    return problem
+
+
+def _three_axes(name: str, value: Any) -> torch.Tensor:
+    """A view of it has the same address, and so can be described in its place."""
+    if (tensor := require_tensor(name, value)).ndim != 3:
+        raise InvalidArgumentError(
+            f"{name} has shape {list(tensor.shape)}, but must have axes for tokens, heads and "
+            "head_dim."
+        )
+    return tensor
+
+
+def describe_paged_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    call, planned = _open(options, operands)
+    return _checked(call, planned, describe_prefill(call.options, operands))
+
+
+def describe_ragged_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    call, planned = _open(options, operands)
+    if call.options.kv_layout == "HND":
+        key, value = _three_axes("k", call.given.key), _three_axes("v", call.given.value)
+        operands = call.given._replace(key=key.transpose(0, 1), value=value.transpose(0, 1))
+    return _checked(call, planned, describe_ragged(call.options, operands))
+
+
+def describe_blocks(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    """Each column of blocks is a page of `k` and `v`."""
+    call, planned = _open(options, operands)
+    pools: dict[str, Any] = {}
+    for field in ("key", "value"):
+        rows = call.operand(field, FLOAT_DTYPES, "N, heads, head_dim")
+        if rows.shape[0] != planned.kv_rows:
+            raise _mismatch("N", planned.kv_rows, f"{rows.name} has {rows.shape[0]} tokens")
+        pools[field] = getattr(call.given, field).unflatten(0, (-1, planned.page_size))
+    problem = describe_prefill(call.options, call.given._replace(**pools))
+    key, value = replace(problem.key, name="k"), replace(problem.value, name="v")
+    return _checked(call, planned._replace(kv_rows=0), replace(problem, key=key, value=value))
+
+
+def describe_paged_decode(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
+    call, planned = _open(options, operands)
+    q_len = integer("q_len_per_req", call.options.q_len, least=1)
+    if (tokens := len(_three_axes("q", call.given.query))) != planned.batch_size * q_len:
+        raise InvalidArgumentError(
+            f"q has {tokens} tokens, but the plan has {planned.batch_size} requests, with "
+            f"q_len_per_req={q_len}."
+        )
+    problem = describe_decode(call.options, operands)
+    logits = describe_logits(call, problem.query, problem.key)
+    # Of Hopper's kernels only prefill's have these. Blackwell refuses them by name in any phase.
+    is_rare = logits["alibi"] or any(logits["input_scales"]) or problem.key.dtype == DType.E5M2
+    phase = Phase.PREFILL if is_rare and planned.is_hopper else Phase.DECODE
+    return _checked(call, planned, replace(problem, phase=phase, **logits))

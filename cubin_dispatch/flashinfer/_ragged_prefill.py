@@ -1,0 +1,161 @@
+"""`BatchPrefillWithRaggedKVCacheWrapper`."""
+
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidArgumentError
+from ._batch_prefill import PrefillWrapper, mask_operands
+from ._buffers import graph_buffer
+from ._indices import read_spans, require_agreement
+from ._planned import describe_ragged_prefill
+from ._refusals import refuse_features
+from ._wrapper import WRAPPER, logit_options, returning_lse, wants_invariance
+
+
+class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
+    """Ragged queries over ragged K and V. `plan` once a step, then `run` once a layer."""
+
+    _describe = describe_ragged_prefill
+    _dialect = replace(WRAPPER, widens_output=True)
+
+    def __init__(
+        self,
+        float_workspace_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        qo_indptr_buf: Tensor | None = None,
+        kv_indptr_buf: Tensor | None = None,
+        custom_mask_buf: Tensor | None = None,
+        mask_indptr_buf: Tensor | None = None,
+        backend: str = "auto",
+        jit_args: list[Any] | None = None,
+        jit_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            float_workspace_buffer, kv_layout, backend, jit_args=jit_args, jit_kwargs=jit_kwargs
+        )
+        if use_cuda_graph:
+            batch_size, given = self._query_buffers(qo_indptr_buf, custom_mask_buf)
+            offsets = graph_buffer("kv_indptr_buf", kv_indptr_buf, self.device, batch_size + 1)
+            self._fix_buffers(batch_size, {**given, "kv_offsets": ("kv_indptr_buf", offsets)})
+
+    def plan(
+        self,
+        qo_indptr: Tensor,
+        kv_indptr: Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim_qk: int,
+        head_dim_vo: int | None = None,
+        custom_mask: Tensor | None = None,
+        packed_custom_mask: Tensor | None = None,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        q_data_type: str | torch.dtype = "float16",
+        kv_data_type: str | torch.dtype | None = None,
+        o_data_type: str | torch.dtype | None = None,
+        non_blocking: bool = True,
+        prefix_len_ptr: Tensor | None = None,
+        token_pos_in_items_ptr: Tensor | None = None,
+        token_pos_in_items_len: int = 0,
+        max_item_len_ptr: Tensor | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        seq_lens: Tensor | None = None,
+        seq_lens_q: Tensor | None = None,
+        max_token_per_sequence: int | None = None,
+        max_sequence_kv: int | None = None,
+        v_indptr: Tensor | None = None,
+        o_indptr: Tensor | None = None,
+    ) -> None:
+        """Checks and copies a batch's offsets and masks. Offsets on the GPU are waited for."""
+        logits = logit_options(
+            causal, pos_encoding_mode, use_fp16_qk_reduction, window_left, logits_soft_cap,
+            sm_scale, rope_scale, rope_theta,
+        )  # fmt: skip
+        planned = self._begin_plan(
+            (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo),
+            ...,
+            (q_data_type, kv_data_type, o_data_type),
+            wants_invariance(fixed_split_size, disable_split_kv),
+        )
+        queries = read_spans("qo_indptr", qo_indptr)
+        keys = read_spans("kv_indptr", kv_indptr, len(queries.lens))
+        require_agreement("seq_lens_q", seq_lens_q, "qo_indptr", queries.lens)
+        require_agreement("o_indptr", o_indptr, "qo_indptr", queries.offsets)
+        require_agreement("seq_lens", seq_lens, "kv_indptr", keys.lens)
+        require_agreement("v_indptr", v_indptr, "kv_indptr", keys.offsets)
+        items = (prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len)
+        masks = mask_operands(queries, keys.lens, (custom_mask, packed_custom_mask), items)
+        self._commit_queries(
+            queries, planned._replace(batch_size=len(keys.lens), kv_rows=keys.end), logits,
+            {"kv_offsets": keys.offsets, **masks}, keys.longest, non_blocking,
+            (max_token_per_sequence, None, max_sequence_kv),
+        )  # fmt: skip
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *args: float | Tensor | None,
+        q_scale: float | Tensor | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        o_scale: float | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        enable_pdl: bool | None = None,
+        kv_cache_sf: Tensor | tuple[Tensor, Tensor] | None = None,
+    ) -> Any:
+        """Returns `out`, or `(out, lse)` with `return_lse`. `args` are scales of Q, K and V too.
+
+        `o_scale` divides the output.
+        """
+        if kv_cache_sf is not None:
+            refuse_features(kv_cache_sf=kv_cache_sf)
+        if o_scale is not None and not (isinstance(o_scale, numbers.Real) and o_scale):
+            raise InvalidArgumentError("o_scale divides the output, so it is a number, and not 0.")
+        return self._run(
+            (q, k, v, out, lse), (q_scale, k_scale, v_scale, *args), return_lse, enable_pdl,
+            o_scale=o_scale,
+        )  # fmt: skip
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        *,
+        return_lse: bool = False,
+    ) -> Any:
+        """`run`, once these options, defaults included, have replaced the plan's."""
+        logits = logit_options(
+            causal, pos_encoding_mode, use_fp16_qk_reduction, window_left, logits_soft_cap,
+            sm_scale, rope_scale, rope_theta,
+        )  # fmt: skip
+        self._set_logits(logits)
+        return self.run(q, k, v, return_lse=return_lse)
+
+    begin_forward = plan
+    run_return_lse = returning_lse(run)
+    forward_return_lse = returning_lse(forward)

@@ -1,0 +1,54 @@
+"""Folds a run's Q, K and V scales into the softmax's and the output's, which all kernels take."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import require_tensor
+from .._call import Dialect
+from .._errors import InvalidArgumentError
+
+_NAMES = ("q_scale", "k_scale", "v_scale")
+
+
+def _check_factor(name: str, scale: Any, q: Any) -> None:
+    if isinstance(scale, Tensor):
+        if scale.dtype == torch.float32 and scale.device == require_tensor("q", q).device:
+            return
+    elif isinstance(scale, numbers.Real):
+        return
+    raise InvalidArgumentError(f"{name} must be a number, or a float32 tensor on q's device.")
+
+
+def fold_scales(
+    dialect: Dialect, q: Any, sm_scale: Any, scales: tuple[Any, ...]
+) -> tuple[Any, Any, list[Any] | None]:
+    """`scales` is for Q, K and V, and then again. Those with an element a head come back apart."""
+    if len(scales) > 6:
+        raise InvalidArgumentError(
+            f"run has {len(scales) - 3} extra positional arguments (*args), but takes three at "
+            "most: the scales of Q, K and V. Pass the others by name."
+        )
+    out_scale = None
+    per_head: list[Any] | None = None
+    for position, scale in enumerate(scales):
+        if scale is None:
+            continue
+        part = position % 3
+        if scale.__class__ is not float:
+            _check_factor(dialect.word(_NAMES[part]), scale, q)
+            if isinstance(scale, Tensor) and scale.numel() != 1:
+                per_head = per_head or [None, None, None]
+                if per_head[part] is not None:
+                    raise InvalidArgumentError(
+                        f"{_NAMES[part]} is given for each head twice, by name and by position."
+                    )
+                per_head[part] = scale
+                continue
+        if part < 2:
+            sm_scale = sm_scale * scale
+        else:
+            out_scale = scale if out_scale is None else out_scale * scale
+    return sm_scale, 1.0 if out_scale is None else out_scale, per_head

@@ -1,0 +1,271 @@
+"""What the wrappers share. `plan` fills buffers and tuples, and `run` hands them to `attend`."""
+
+import functools
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._arguments import FLOAT_DTYPES, integer, one_of, require_tensor
+from .._call import SLOT, Dialect, Operands
+from .._dispatch import Describe, attend
+from .._errors import InvalidArgumentError, UnsupportedProblemError
+from .._paged import split_cache
+from ._buffers import Buffers
+from ._gpu import describe_gpu
+from ._indices import Pages, bound_of, dense_table, lens_on_host
+from ._planned import Planned
+from ._refusals import refuse_features, wants_alibi
+from ._scales import fold_scales
+from ._shared import TRTLLM
+
+# Not is_flashinfer: the wrappers promise what the native API does, such as 0 for an empty row.
+WRAPPER = Dialect(
+    spelling={
+        "query": "q",
+        "key": "k",
+        "value": "v",
+        "workspace": "float_workspace_buffer",
+        "q_offsets": "qo_indptr",
+        "kv_offsets": "kv_indptr",
+        "kv_lens": "seq_lens",
+        "dense_table": "block_tables",
+        "softmax_scale": "sm_scale",
+        "out_scale": "v_scale",
+        "out_dtype": "o_data_type",
+        "soft_cap": "logits_soft_cap",
+        "alibi": "pos_encoding_mode='ALIBI'",
+        "pdl": "enable_pdl",
+        "skip_softmax": "skip_softmax_threshold_scale_factor",
+        "mask_bits": "custom_mask or packed_custom_mask",
+        "prefix_lens": "prefix_len_ptr",
+        "item_positions": "token_pos_in_items_ptr",
+        "batch_invariant": "fixed_split_size or disable_split_kv",
+    },
+    reserved_workspace_bytes=TRTLLM.reserved_workspace_bytes,
+)
+
+_BACKENDS = ("auto", "fa2", "fa3", "trtllm-gen", "cutlass")  # all the same here: the GPU decides
+_GRAPH_TABLE_TOKENS = 1 << 17  # a request's room in a dense table that can never grow
+_NO_OPERANDS = Operands(*(None,) * len(Operands._fields))
+_PER_HEAD = slice(SLOT["q_scale"], SLOT["v_scale"] + 1)
+_BLOCK_SCALES = slice(SLOT["key_scales"], SLOT["value_scales"] + 1)
+
+
+def _dtype(name: str, value: Any) -> torch.dtype:
+    dtype = getattr(torch, value, None) if isinstance(value, str) else value
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+        raise UnsupportedProblemError(
+            f"No kernel takes {name}={value!r}. Pass torch.bfloat16, torch.float16, an FP8 dtype, "
+            "or the name of one."
+        )
+    return dtype
+
+
+def wants_invariance(fixed_split_size: Any, disable_split_kv: Any) -> bool:
+    """Callers pin the splits to get bits that do not depend on the batch. vLLM's -1 means off."""
+    one_of("disable_split_kv", disable_split_kv, (False, True))
+    size = 0 if fixed_split_size is None else integer("fixed_split_size", fixed_split_size, -1)
+    return size > 0 or bool(disable_split_kv)
+
+
+def logit_options(
+    causal: Any,
+    pos_encoding_mode: Any,
+    use_fp16_qk_reduction: Any,
+    window_left: Any,
+    logits_soft_cap: Any,
+    sm_scale: Any,
+    rope_scale: Any,
+    rope_theta: Any,
+) -> tuple[Any, ...]:
+    """What `plan` sets and `forward` sets again, in the order of Wrapper._set_logits."""
+    if not (rope_scale is rope_theta is None and use_fp16_qk_reduction is False):
+        refuse_features(
+            rope_scale=rope_scale,
+            rope_theta=rope_theta,
+            use_fp16_qk_reduction=use_fp16_qk_reduction,
+        )
+    if not (sm_scale is None or isinstance(sm_scale, (float, numbers.Real, Tensor))):
+        raise InvalidArgumentError(f"sm_scale={sm_scale!r} must be a number, or None.")
+    soft_cap = 0.0 if logits_soft_cap is None else logits_soft_cap
+    return causal, wants_alibi(pos_encoding_mode), window_left, soft_cap, sm_scale
+
+
+def returning_lse(method: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile cannot trace functools.partialmethod."""
+
+    @functools.wraps(method)
+    def with_lse(*args: Any, **kwargs: Any) -> Any:
+        kwargs["return_lse"] = True
+        return method(*args, **kwargs)
+
+    return with_lse
+
+
+class Wrapper:
+    _dialect: ClassVar[Dialect]
+    _describe: ClassVar[Describe]
+
+    def __init__(self, workspace: Any, kv_layout: Any, backend: Any, **jit: Any) -> None:
+        refuse_features(**jit)
+        one_of("kv_layout", kv_layout, ("NHD", "HND"))
+        one_of("backend", backend, _BACKENDS)
+        self.device = require_tensor("float_workspace_buffer", workspace).device
+        self._float_workspace_buffer, self._kv_layout = workspace, kv_layout
+        self._buffers = Buffers(self.device, self._dialect.word, None)
+        self._graph_batch_size: int | None = None
+        self._graph_table_entries = 0
+        self._planned: tuple[Any, ...] = ()
+        self._planned_for_tracing: tuple[Any, ...] = ()
+        self._o_data_type: torch.dtype | None = None
+
+    def _fix_buffers(self, batch_size: int, given: Mapping[str, tuple[str, Tensor]]) -> None:
+        """Turns CUDA-graph mode on."""
+        self._buffers = Buffers(self.device, self._dialect.word, given)
+        self._graph_batch_size = batch_size
+        if "page_table" in given:
+            self._paged_kv_indices_buf = given["page_table"][1]  # SGLang fills it directly
+            self._graph_table_entries = len(self._paged_kv_indices_buf)
+
+    @property
+    def is_cuda_graph_enabled(self) -> bool:
+        return self._graph_batch_size is not None
+
+    def reset_workspace_buffer(
+        self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor | None
+    ) -> None:
+        """Later runs use this workspace. Nothing here needs the second one."""
+        if require_tensor("float_workspace_buffer", float_workspace_buffer).device != self.device:
+            raise InvalidArgumentError(f"float_workspace_buffer must stay on {self.device}.")
+        self._float_workspace_buffer = float_workspace_buffer
+
+    def end_forward(self) -> None:
+        """Does nothing, as in FlashInfer: a plan holds until the next."""
+
+    def _begin_plan(
+        self,
+        sizes: tuple[Any, Any, Any, Any],
+        page_size: Any,
+        dtypes: tuple[Any, Any, Any],
+        batch_invariant: bool,
+    ) -> Planned:
+        """`sizes` and `dtypes` are in Planned's order. `page_size` is `...` for unpaged keys."""
+        word, (q, kv, o) = self._dialect.word, dtypes
+        if sizes[3] is None:
+            sizes = (*sizes[:3], sizes[2])
+        named = zip(map(word, Planned._fields), sizes, strict=False)
+        heads, kv_heads, qk, vo = (integer(name, size, least=1) for name, size in named)
+        return Planned(
+            heads, kv_heads, qk, vo,
+            None if page_size is ... else integer(word("page_size"), page_size, least=1),
+            _dtype("q_data_type", q),
+            _dtype("kv_data_type", q if kv is None else kv),
+            None if o is None else _dtype("o_data_type", o),
+            batch_invariant,
+            is_hopper=describe_gpu("float_workspace_buffer", self.device).arch == 90,
+        )  # fmt: skip
+
+    @property
+    def _may_be_captured(self) -> bool:
+        """If so, a graph may hold the first plan's limits."""
+        return self.is_cuda_graph_enabled and bool(self._planned)
+
+    def _read_pages(self, pages: Pages, planned: Planned) -> dict[str, Tensor]:
+        """The operands that find the keys. `kv_lens` is on the host."""
+        batch_size, page_size = planned.batch_size, planned.page_size or 1
+        spans, lens = lens_on_host(self._dialect.word, pages, page_size, batch_size)
+        if pages.block_tables is not None:
+            table = {"dense_table": pages.block_tables[:batch_size]}
+        elif planned.is_hopper:
+            table = {"page_offsets": spans.offsets, "page_table": pages.page_table[: spans.end]}
+        else:
+            table = {"dense_table": dense_table(spans, pages.page_table)}
+        return {**table, "kv_lens": lens}
+
+    def _commit(
+        self,
+        planned: Planned,
+        logits: tuple[Any, ...],
+        contents: Mapping[str, Tensor],
+        max_q_len: int,
+        max_kv_len: int | None,
+        non_blocking: Any,
+        max_sequence_kv: Any = None,
+    ) -> None:
+        """Ends a plan. Until its last refusal is past, the earlier plan stands untouched."""
+        one_of("non_blocking", non_blocking, (False, True))
+        bound, table_width = bound_of("max_sequence_kv", max_sequence_kv, max_kv_len or 0), 0
+        if self.is_cuda_graph_enabled:
+            if planned.batch_size != self._graph_batch_size:
+                raise InvalidArgumentError(
+                    f"With use_cuda_graph=True, the buffers are for {self._graph_batch_size} "
+                    f"requests, but this plan has {planned.batch_size}. Pad it with empty ones."
+                )
+            table_width = -(-(bound or _GRAPH_TABLE_TOKENS) // (planned.page_size or 1))
+            table_width = min(table_width, self._graph_table_entries)
+        if planned.is_hopper or self.is_cuda_graph_enabled:
+            max_kv_len = None  # Blackwell then picks a kernel for all that the table can hold
+        held = self._buffers.store(contents, bool(non_blocking), table_width)
+        if "dense_table" in held:
+            held["page_table"] = held.pop("dense_table")
+
+        operands = _NO_OPERANDS._replace(**held, max_kv_len=max_kv_len)
+        self._indices = operands[SLOT["page_table"] : SLOT["sinks"]]
+        last = max(SLOT["max_kv_len"], *map(SLOT.__getitem__, held))  # each costs a run some time
+        self._rest = operands[SLOT["max_kv_len"] : last + 1]
+        self._planned = self._planned_for_tracing = tuple(planned)
+        if self.is_cuda_graph_enabled:  # torch.compile records a graph for each value of a number
+            self._planned_for_tracing = tuple(planned._replace(q_rows=0, kv_rows=0))
+        self._max_q_len, self._o_data_type = max_q_len, planned.o_data_type
+        self._default_scale = planned.head_dim_qk**-0.5
+        self._custom_mask_buf = held.get("mask_bits")  # SGLang asks whether there is one
+        self._set_logits(logits)
+
+    def _set_logits(self, logits: tuple[Any, ...]) -> None:
+        """vLLM reads these attributes by FlashInfer's names."""
+        self._causal, self._alibi, self._window_left, self._logits_soft_cap, self._sm_scale = logits
+
+    def _run(
+        self,
+        tensors: tuple[Any, ...],
+        scales: tuple[Any, ...],
+        return_lse: Any,
+        enable_pdl: Any,
+        window_left: Any = None,
+        sinks: Any = None,
+        kv_cache_sf: Any = None,
+        skip_softmax: Any = None,
+        q_len_per_req: Any = None,
+        o_scale: Any = None,
+    ) -> Any:
+        """`tensors` is q, k, v, out and lse; `scales` is as fold_scales takes them."""
+        planned = self._planned_for_tracing if is_dynamo_compiling() else self._planned
+        if not planned:
+            raise InvalidArgumentError(f"{type(self).__name__}.run needs a plan. Call plan first.")
+        sm_scale = self._default_scale if self._sm_scale is None else self._sm_scale
+        qk_scale, out_scale, per_head = fold_scales(self._dialect, tensors[0], sm_scale, scales)
+        if o_scale is not None:
+            out_scale = out_scale / o_scale
+        options = (
+            self._dialect, self._kv_layout,
+            self._max_q_len if q_len_per_req is None else q_len_per_req,
+            self._window_left if window_left is None else window_left,
+            self._logits_soft_cap, self._o_data_type, return_lse, enable_pdl, self._causal,
+            self._alibi, skip_softmax, planned,
+        )  # fmt: skip
+        operands = (
+            *tensors, self._float_workspace_buffer, *self._indices, sinks, None, qk_scale,
+            out_scale, *self._rest,
+        )  # fmt: skip
+        if per_head is not None or kv_cache_sf is not None:
+            slots = [*operands, *(None,) * (len(SLOT) - len(operands))]
+            if per_head is not None:
+                slots[_PER_HEAD] = per_head
+            if kv_cache_sf is not None:
+                slots[_BLOCK_SCALES] = split_cache(kv_cache_sf)
+            operands = tuple(slots)
+        return attend(type(self)._describe, options, operands)
