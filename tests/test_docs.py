@@ -4,15 +4,11 @@ import re
 import pytest
 
 import cubin_dispatch
-from cubin_dispatch import flashinfer
-from tests.calls import trtllm_decode, xqa_decode
 from tests.examples import PAGES, ROOT, run_examples
-from tests.trtllm.calls import CONTEXT, MLA, RAGGED
 
 
-def words_in_code():
-    text = "".join((ROOT / page).read_text() for page in ("docs/api.md", "docs/flashinfer.md"))
-    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+def words_in_code_on_the_api_page():
+    prose = re.sub(r"```.*?```", "", (ROOT / "docs/api.md").read_text(), flags=re.DOTALL)
     return set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", prose))))
 
 
@@ -23,16 +19,11 @@ def test_examples_launch_in_a_dry_run(page):
     assert launches
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        *(cubin_dispatch.decode, trtllm_decode, xqa_decode, CONTEXT, MLA, RAGGED),
-        *(cubin_dispatch.prefill, cubin_dispatch.prefill_ragged, flashinfer.trtllm_fmha_v2_prefill),
-        *(flashinfer.single_prefill_with_kv_cache, flashinfer.merge_state_in_place),
-    ],
-)
-def test_every_argument_is_documented(function):
-    assert inspect.signature(function).parameters.keys() <= words_in_code()
+@pytest.mark.parametrize("name", ["decode", "prefill", "prefill_ragged", "mla_decode"])
+def test_every_native_argument_is_documented(name):
+    """FlashInfer's have a table, which tests/trtllm/test_argument_table.py checks."""
+    parameters = inspect.signature(getattr(cubin_dispatch, name)).parameters
+    assert parameters.keys() <= words_in_code_on_the_api_page()
 
 
 def test_ci_runs_the_readmes_test_command():
