@@ -55,6 +55,8 @@ def item_operands(
     require_between("prefix_len_ptr", prefixes, 0, kv_lens, "the request's KV length")
     name = "token_pos_in_items_ptr"
     flat = index_tensor(name, require_tensor(name, positions).flatten())
+    if flat.dtype != torch.uint16:
+        require_between(name, per_request(name, flat), 0, (1 << 16) - 1, "what uint16 holds")
     row_len = integer("token_pos_in_items_len", row_len, least=0)
     if batch_size == 1:
         row_len = len(flat)

@@ -55,6 +55,7 @@ BAD_PLANS = [
     ("paged", {"token_pos_in_items_len": 11, **ITEMS}),
     ("paged", {"token_pos_in_items_ptr": None, "prefix_len_ptr": ints(10, 30)}),
     ("paged", {"prefix_len_ptr": ints(21, 30), "token_pos_in_items_ptr": ints(0)}),
+    ("paged", {"token_pos_in_items_ptr": ints(1 << 16), "prefix_len_ptr": ints(20, 40)}),
     ("paged", {"q_data_type": "int8"}),
     ("paged", {"sm_scale": "0.1"}),
     ("paged", {"fixed_split_size": 1.5}),
@@ -117,6 +118,19 @@ def test_run_needs_a_plan_and_all_its_tokens(kind):
     if not case.paged:
         with pytest.raises(InvalidArgumentError, match="k has 59 tokens"):
             case.planned().run(case.query, case.k[:59], case.v[:59])
+
+
+@pytest.mark.parametrize("kind", [*WRAPPERS, "sparse"])
+def test_an_empty_batch_launches_nothing(launches, kind):
+    case = batch(kind)
+    empty = {
+        name: x[: 1 if "indptr" in name else 0]
+        for name, x in case.plan_arguments().items()
+        if isinstance(x, torch.Tensor)
+    }
+    wrapper = case.planned(**empty, **{"M": 0} if kind == "sparse" else {})
+    assert wrapper.run(case.query[:0], *case.tensors[1:]).shape == (0, 8, 128)
+    assert not launches
 
 
 def test_alibi_does_not_go_with_a_mask():
