@@ -1,0 +1,105 @@
+"""The benchmark's calls reach a launch, and a trial that takes its process down is survived."""
+
+import os
+import re
+import time
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tools.bench import gpu_trials, host_trials, measuring, selecting, shapes, tables
+from tools.bench.inputs import Inputs
+from tools.bench.measuring import Trial
+from tools.bench.results import Measurement, is_ours
+from tools.bench.supervising import supervise
+
+EVERYTHING = re.compile("")
+
+
+def on_the_cpu(factory, *arguments, device=None, **options):
+    return factory(*arguments, **options)
+
+
+@pytest.fixture
+def on_the_fake_driver(driver, monkeypatch):
+    """Nothing is computed there, so every result passes."""
+    monkeypatch.setattr(measuring, "Inputs", partial(Inputs, device="cpu"))
+    monkeypatch.setattr("tools.bench.inputs.WORKSPACE_BYTES", 32 << 20)
+    monkeypatch.setattr(measuring, "Checker", lambda inputs: SimpleNamespace(error=lambda: 0.0))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    for name in ("zeros", "arange"):  # the wrappers make tensors on the device that others claim
+        monkeypatch.setattr(torch, name, partial(on_the_cpu, getattr(torch, name)))
+    return driver
+
+
+def run_ours(trials, driver):
+    rows = []
+    for trial in trials:
+        if is_ours(trial.blank.implementation) and trial.blank.workload != "first-result":
+            driver.launches.clear()
+            rows.append(trial.run())
+            assert rows[-1].failure is None and driver.launches, rows[-1]
+    return rows
+
+
+def shrunk(workload):
+    q_lens = tuple(min(q_len, 20) for q_len in workload.q_lens[:2])
+    top_k = workload.top_k and 64
+    return replace(workload, q_lens=q_lens, kv_lens=(120,) * len(q_lens), top_k=top_k)
+
+
+def test_each_of_our_timed_calls_launches(on_the_fake_driver, monkeypatch):
+    monkeypatch.setattr("tools.bench.workloads.MAX_CACHE_COPIES", 1)
+    monkeypatch.setattr(gpu_trials.timing, "gpu_microseconds", lambda *_: 1.0)
+    for name in ("REFERENCE", "EXTRA"):
+        monkeypatch.setattr(gpu_trials, name, tuple(map(shrunk, getattr(shapes, name))))
+    rows = run_ours(gpu_trials.trials(), on_the_fake_driver)
+    assert len({row.workload for row in rows}) == len(shapes.REFERENCE + shapes.EXTRA)
+
+
+def test_each_call_timed_on_the_host_launches_and_has_a_label(on_the_fake_driver, monkeypatch):
+    for name in ("NUM_STEPS", "CALLS_PER_STEP", "NUM_LAYERS"):
+        monkeypatch.setattr(host_trials, name, 2)
+    for name in ("PLAN_DECODE", "PLAN_PREFILL"):
+        monkeypatch.setattr(shapes, name, shrunk(getattr(shapes, name)))
+    rows = run_ours(host_trials.trials(), on_the_fake_driver)
+    labelled = {(group, name) for group, labels in tables.HOST_LABELS.items() for name in labels}
+    assert {(row.workload, row.implementation) for row in rows} == labelled
+
+
+def test_no_two_trials_have_one_name():
+    blanks = [trial.blank for trial in selecting.trials(EVERYTHING, EVERYTHING)]
+    assert len({(row.workload, row.implementation) for row in blanks}) == len(blanks)
+
+
+def test_a_selection_keeps_the_floors():
+    trials = selecting.trials(re.compile("^mla-h16"), re.compile("^ours(-invariant)?$"))
+    names = [trial.blank.implementation for trial in trials]
+    assert names == ["floor"] * 3 + ["ours", "ours-invariant"]
+
+
+def trials_around(mishap):
+    attempts = {"before": lambda: (1.0, 0), "passes": lambda: None, "mishap": mishap}
+    for name, attempt in (attempts | {"after": lambda: (2.0, 0)}).items():
+        yield Trial(Measurement("workload", name), attempt, 0)
+
+
+def test_the_run_goes_on_after_a_trial_ends_its_process():
+    rows = supervise(partial(trials_around, partial(os._exit, 1)))
+    assert [(row.implementation, row.microseconds, row.failure) for row in rows] == [
+        ("before", 1.0, None),
+        ("mishap", None, "the process ended"),
+        ("after", 2.0, None),
+    ]
+
+
+def one_endless_trial():
+    yield Trial(Measurement("workload", "endless"), partial(time.sleep, 3600), 0)
+
+
+def test_a_trial_that_hangs_is_given_up():
+    (row,) = supervise(one_endless_trial, patience=0.1)
+    assert row.failure == "no result in 0.1 s"
