@@ -1,10 +1,8 @@
 """The arithmetic behind the published figures, and how they get into the pages and charts."""
 
-from dataclasses import replace
-
 import pytest
 
-from tools.bench import recorded, report, tables
+from tools.bench import report, tables
 from tools.bench.report import ReportError, fill_page
 from tools.bench.results import Measurement, Results
 
@@ -14,6 +12,7 @@ TIMES = {
     "decode-b": {"ours": 80, "ours-no-pdl": 160, "ours-invariant": 84, "flashinfer-fa2": 90},
     "prefill-4x4k": {"ours": 800, "flash-attention-3": 990, "cudnn": 1000},
     "mla-c": {"ours": 100, "flash-mla": 95},
+    "varied-d": {"ours": 10, "ours-invariant": 13},
     "host-decode": {"ours-wrapper": 12, "flashinfer-fa2": 27},
 }
 
@@ -77,20 +76,13 @@ def test_the_table_marks_the_best_peer_and_the_failed_one(results):
 
 def test_the_other_tables(results):
     sections = tables.sections(results)
-    assert body(sections["invariance"]) == ["| `decode-b` | 80.0 | 84.0 | +5.0% |"]
+    assert body(sections["invariance"]) == [
+        "| `decode-b` | 80.0 | 84.0 | +5.0% |",
+        "| `varied-d` | 10.0 | 13.0 | +30.0% |",
+    ]
     assert body(sections["summary"])[0] == "| Paged decode | 2 | 1.50x | 1.12x to 2.00x |"
     assert body(sections["host"])[0].endswith("run` | 12.0 | FlashInfer fa2: 27.0 |")
     assert "wrappers" not in sections
-
-
-def test_a_recorded_time_stands_in_only_for_an_absent_peer_on_its_own_card(results):
-    assert recorded.with_recorded_peers(results) == results
-    filled = recorded.with_recorded_peers(replace(results, device=recorded.DEVICE))
-    assert filled.speedup("prefill-4x4k") == 853.1 / 800
-    table = tables.speed_table(filled, "prefill")
-    assert "| 800.0 | 990.0 | **853.1†** | 1000.0 |" in table
-    assert table.endswith(tables.RECORDED_NOTE)
-    assert "1.07x†" in tables.summary_table(filled)
 
 
 def test_results_survive_a_file(results, tmp_path):

@@ -54,10 +54,12 @@ def shrunk(workload):
 def test_each_of_our_timed_calls_launches(on_the_fake_driver, monkeypatch):
     monkeypatch.setattr("tools.bench.workloads.MAX_CACHE_COPIES", 1)
     monkeypatch.setattr(gpu_trials.timing, "gpu_microseconds", lambda *_: 1.0)
-    for name in ("REFERENCE", "EXTRA"):
+    for name in ("REFERENCE", "VARIED", "EXTRA"):
         monkeypatch.setattr(gpu_trials, name, tuple(map(shrunk, getattr(shapes, name))))
     rows = run_ours(gpu_trials.trials(), on_the_fake_driver)
-    assert len({row.workload for row in rows}) == len(shapes.REFERENCE + shapes.EXTRA)
+    assert len({row.workload for row in rows}) == len(
+        shapes.REFERENCE + shapes.VARIED + shapes.EXTRA
+    )
 
 
 def test_each_call_timed_on_the_host_launches_and_has_a_label(on_the_fake_driver, monkeypatch):

@@ -22,7 +22,6 @@ STYLE = {
     "grid.color": "#e6e8eb",
     "ytick.major.size": 0,
 }
-RECORDED_NOTE = "† recorded earlier on another card of this model"
 
 
 def draw_all(results: Results, folder: Path) -> None:
@@ -86,15 +85,14 @@ def kind_figure(results: Results, kind: str) -> Figure:
         title += f": {geomean:.2f}x the best peer (geometric mean)"
     figure.suptitle(title, weight="bold")
     _label_rows(axes, workloads)
-    axes.set_xlabel(_with_note(f"{unit} (higher is faster)", results, workloads))
+    axes.set_xlabel(f"{unit} (higher is faster)")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
 def headline_figure(results: Results) -> Figure:
     """Decode on the left, prefill and MLA on the right, on one scale that starts at zero."""
-    every = results.workloads(*KINDS)
-    longest = max(1, *map(results.speedup, every))
+    longest = max(1, *map(results.speedup, results.workloads(*KINDS)))
     figure = Figure(figsize=(9, 3.7), layout="constrained")
     panels = figure.subplot_mosaic(
         [["decode", "prefill"], ["decode", "mla"]], height_ratios=(2, 1), sharex=True
@@ -118,7 +116,7 @@ def headline_figure(results: Results) -> Figure:
         axes.set_xticks([0, 1], ["0", "best peer"])
         _label_rows(axes, workloads)
     title = f"Speed over the fastest peer of each workload, on one {results.device}"
-    figure.suptitle(_with_note(title, results, every), weight="bold")
+    figure.suptitle(title, weight="bold")
     return figure
 
 
@@ -129,10 +127,4 @@ def _label_rows(axes: Axes, workloads: list[str]) -> None:
 
 
 def _peer_label(results: Results, workload: str) -> str:
-    peer = results.best_peer(workload)
-    return PEER_LABELS[peer.implementation] + ("†" if peer.recorded else "")
-
-
-def _with_note(text: str, results: Results, workloads: list[str]) -> str:
-    peers = map(results.best_peer, workloads)
-    return f"{text}\n{RECORDED_NOTE}" if any(peer and peer.recorded for peer in peers) else text
+    return PEER_LABELS[results.best_peer(workload).implementation]

@@ -7,7 +7,7 @@ from tools.bench import ours, peers, timing
 from tools.bench.inputs import Call, Inputs
 from tools.bench.measuring import Prepare, Trial, trials_on
 from tools.bench.results import OURS, OURS_INVARIANT, OURS_NO_PDL, OURS_WRAPPER
-from tools.bench.shapes import EXTRA, REFERENCE
+from tools.bench.shapes import EXTRA, REFERENCE, VARIED
 from tools.bench.workloads import Workload
 
 # Prefill runs at the power limit, so what ran just before matters more than for decode.
@@ -28,6 +28,10 @@ PEERS: dict[str, dict[str, Prepare]] = {
     },
     "mla": {"flash-mla": peers.flash_mla, "flashinfer-fa3": peers.flashinfer_mla},
 }
+_DEFAULT_AND_INVARIANT: dict[str, Prepare] = {
+    OURS: ours.native,
+    OURS_INVARIANT: partial(ours.native, batch_invariant=True),
+}
 
 
 def _ours(workload: Workload) -> dict[str, Prepare]:
@@ -37,7 +41,7 @@ def _ours(workload: Workload) -> dict[str, Prepare]:
         # With programmatic dependent launch, back-to-back launches overlap. This shows one alone.
         chosen[OURS_NO_PDL] = partial(ours.native, pdl=False)
     if workload in REFERENCE:
-        chosen[OURS_INVARIANT] = partial(ours.native, batch_invariant=True)
+        chosen |= _DEFAULT_AND_INVARIANT
         if workload.kind != "mla":
             chosen[OURS_WRAPPER] = ours.wrapper
     return chosen
@@ -60,8 +64,10 @@ def _clock(inputs: Inputs, call: Call) -> float:
 
 
 def trials() -> Iterator[Trial]:
-    for workload in REFERENCE + EXTRA:
-        implementations = _ours(workload) | _peers(workload)
+    for workload in REFERENCE + VARIED + EXTRA:
+        implementations = (
+            _DEFAULT_AND_INVARIANT if workload in VARIED else _ours(workload) | _peers(workload)
+        )
         yield from trials_on(
             workload, implementations, _clock, num_caches=workload.num_cache_copies
         )

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tools.bench import tables
-from tools.bench.recorded import with_recorded_peers
 from tools.bench.results import Results
 
 PAGES = ("docs/performance.md", "README.md")
@@ -40,14 +39,13 @@ def fill_page(page: str, sections: dict[str, str]) -> str:
     return MARKED_SECTION.sub(filled, page)
 
 
-def publish(measured: Results, root: Path, *, with_failures: bool = False) -> None:
-    if measured.our_failures and not with_failures:
-        row = measured.our_failures[0]
+def publish(results: Results, root: Path, *, with_failures: bool = False) -> None:
+    if results.our_failures and not with_failures:
+        row = results.our_failures[0]
         raise ReportError(
             f"{row.implementation} failed on {row.workload}: {row.failure}. "
             "Pass --with-failures to publish it as failed."
         )
-    results = with_recorded_peers(measured)
     sections = tables.sections(results)
     pages = {name: fill_page((root / name).read_text("utf-8"), sections) for name in PAGES}
 

@@ -40,7 +40,6 @@ class Measurement:
     microseconds: float | None = None
     error: float | None = None
     failure: str | None = None
-    recorded: bool = False  # in an earlier run
 
     @property
     def gb_per_s(self) -> float | None:

@@ -1,7 +1,8 @@
 """The workloads that are timed. `64x4k` is 64 requests of 4,096 keys.
 
 The start of a name says which table it goes in: decode-, prefill- and mla- are the reference
-workloads, and the same after extra- are shapes away from the tuned path.
+workloads, and the same after extra- are shapes away from the tuned path. Those named varied- are
+only in the table of batch invariance.
 """
 
 import math
@@ -22,6 +23,11 @@ def log_normal(num_requests: int, *, median: int, longest: int) -> Lengths:
     generator = random.Random(0)
     draws = (generator.lognormvariate(math.log(median), 1.1) for _ in range(num_requests))
     return tuple(min(longest, int(draw) + 1) for draw in draws)
+
+
+def uniform(num_requests: int, shortest: int, longest: int) -> Lengths:
+    generator = random.Random(0)
+    return tuple(generator.randint(shortest, longest) for _ in range(num_requests))
 
 
 def decode(name: str, kv_lens: Lengths, q_len: int = 1, **fields: Any) -> Workload:
@@ -111,6 +117,15 @@ EXTRA = (
     mla("extra-mla-fp8-h128-64x4k", even(64, 4096), 128, **_FP8),
     mla("extra-mla-top2k-h128-128x8k", even(128, 8192), 128, top_k=2048),
     mla("extra-mla-fp8-top2k-h128-128x8k", even(128, 8192), 128, top_k=2048, **_FP8),
+)
+
+# Large batches of equal lengths flatter batch invariance, which cannot balance work as freely.
+VARIED = (
+    decode("varied-decode-64", uniform(64, 500, 7700)),
+    mla("varied-mla-h16-64", uniform(64, 1000, 15400), 16),
+    mla("varied-mla-h128-64", uniform(64, 500, 7700), 128),
+    mla("varied-mla-h128-256", uniform(256, 500, 7700), 128),
+    mla("varied-mla-h128-8x8k", even(8, 8192), 128),
 )
 
 # So little work that the GPU never holds the host back.

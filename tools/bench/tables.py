@@ -15,10 +15,6 @@ from tools.bench.results import (
     is_ours,
 )
 
-RECORDED_NOTE = (
-    "† Not run here, but recorded earlier on another card of this model. "
-    "Such cards differ by several percent."
-)
 HOST_LABELS = {
     "host-decode": {
         OURS: "`cubin_dispatch.decode`",
@@ -83,9 +79,8 @@ def summary_table(results: Results) -> str:
         workloads = results.workloads(kind)
         if geomean := results.geomean_speedup(workloads):
             speedups = [results.speedup(workload) for workload in workloads]
-            mark = "†" if any(results.best_peer(name).recorded for name in workloads) else ""
             spread = f"{min(speedups):.2f}x to {max(speedups):.2f}x"
-            rows.append([title, str(len(workloads)), f"{geomean:.2f}x{mark}", spread])
+            rows.append([title, str(len(workloads)), f"{geomean:.2f}x", spread])
     return _markdown(["", "Workloads", "Speed over the best peer", "Range"], rows)
 
 
@@ -123,7 +118,7 @@ def speed_table(results: Results, group: str) -> str:
 def cost_table(results: Results, variant: str, label: str) -> str:
     """What another way of making the same call adds to its GPU time."""
     rows = []
-    for workload in results.workloads(*KINDS):
+    for workload in results.workloads(*KINDS, "varied"):
         if other := _time(results.find(workload, variant)):
             ratio = results.time_ratio(workload, variant)
             cost = "" if ratio is None else f"{ratio - 1:+.1%}"
@@ -155,7 +150,7 @@ def host_table(results: Results) -> str:
 def _time(row: Measurement, best_peer: Measurement | None = None) -> str:
     if row.failure:
         return "failed"
-    text = _number(row.microseconds, "{:.1f}†" if row.recorded else "{:.1f}")
+    text = _number(row.microseconds, "{:.1f}")
     return f"**{text}**" if row == best_peer else text
 
 
@@ -167,5 +162,4 @@ def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return ""
     alignment = ["---", *["--:"] * (len(header) - 1)]
-    text = "\n".join(f"| {' | '.join(cells)} |" for cells in (header, alignment, *rows))
-    return f"{text}\n\n{RECORDED_NOTE}" if "†" in text else text
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, alignment, *rows))
