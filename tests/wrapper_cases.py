@@ -5,9 +5,8 @@ import math
 import torch
 
 from cubin_dispatch import flashinfer
-from cubin_dispatch._reference import attend
 from tests.cases import BF16, int32
-from tests.prefill_cases import PrefillCase, scaled
+from tests.prefill_cases import PrefillCase
 
 WRAPPERS = {
     "paged": flashinfer.BatchPrefillWithPagedKVCacheWrapper,
@@ -137,25 +136,9 @@ class Batch(PrefillCase):
         return arguments, masks
 
     def expected(self, masks=None, **options):
-        if masks is None:
-            return super().expected(**options)
-        query, keys, values = (
-            scaled(tokens.double().flatten(0, -3), options.pop(name, None))
-            for tokens, name in ((self.query, "q_scale"), (self.k, "k_scale"), (self.v, "v_scale"))
-        )
-        options.update(scale=query.shape[-1] ** -0.5, causal=False)
-        results = [
-            attend(
-                query[self.rows(i)],
-                keys[slots],
-                values[slots],
-                mask=mask.to(self.device),
-                **options,
-            )
-            for i, (mask, slots) in enumerate(zip(masks, self.slots, strict=True))
-            if len(mask)
-        ]
-        return tuple(map(torch.cat, zip(*results, strict=True)))
+        if masks is not None:
+            options.update(causal=False, masks=[mask.to(self.device) for mask in masks])
+        return super().expected(**options)
 
 
 def flat(masks):

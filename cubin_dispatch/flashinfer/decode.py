@@ -17,11 +17,12 @@ from ._batch_decode import BatchDecodeWithPagedKVCacheWrapper, fast_decode_plan
 from ._refusals import refuse_features
 from ._shared import TRTLLM, attend_with_nvfp4
 from .mla import trtllm_batch_decode_sparse_mla_dsv4, trtllm_batch_decode_with_kv_cache_mla
-from .utils import FP4Tensor
+from .utils import FP4Tensor, get_device_sm_count
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
     "fast_decode_plan",
+    "get_device_sm_count",
     "trtllm_batch_decode_sparse_mla_dsv4",
     "trtllm_batch_decode_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache_mla",

@@ -177,3 +177,7 @@ def test_a_name_is_at_the_top_level_too(path):
     module, name = path.split(".")
     assert getattr(flashinfer, name) is attrgetter(path)(flashinfer)
     assert name in flashinfer.__all__ and name in getattr(flashinfer, module).__all__
+
+
+def test_sglang_finds_the_sm_count_under_decode():
+    assert flashinfer.decode.get_device_sm_count is flashinfer.utils.get_device_sm_count
