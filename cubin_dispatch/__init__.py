@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ._decode_plan import DecodePlan
     from ._dry_run import Launch, dry_run
     from ._support import Support, preload, support
+    from ._transformers import register_transformers
     from ._user_kernel import load_kernel
 
 __version__ = "0.1.0"
@@ -43,6 +44,7 @@ __all__ = [
     "prefill",
     "prefill_ragged",
     "preload",
+    "register_transformers",
     "support",
 ]
 
@@ -58,6 +60,7 @@ _MODULE_OF = {
     "prefill": "_api",
     "prefill_ragged": "_api",
     "preload": "_support",
+    "register_transformers": "_transformers",
     "support": "_support",
 }
 

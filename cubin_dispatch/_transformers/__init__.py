@@ -1,0 +1,28 @@
+"""The kernels as an attention implementation of Hugging Face transformers."""
+
+from .._errors import UnsupportedProblemError
+
+NAME = "cubin_dispatch"
+_OLDEST_RELEASE = (5, 17)  # earlier ones describe masks and the paged cache differently
+
+
+def register_transformers() -> None:
+    """Lets models load with `attn_implementation="cubin_dispatch"`.
+
+    Continuous batching takes `"paged|cubin_dispatch"`. Calling this again changes nothing.
+    """
+    import transformers
+
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_RELEASE:
+        raise UnsupportedProblemError(
+            f"transformers {transformers.__version__} is installed, but cubin_dispatch needs "
+            f"{'.'.join(map(str, _OLDEST_RELEASE))} or later. Upgrade it."
+        )
+    from .continuous import attend_continuous
+    from .layer import attend_layer
+    from .mask_builder import build_mask
+
+    transformers.AttentionInterface.register(NAME, attend_layer)
+    transformers.AttentionMaskInterface.register(NAME, build_mask)
+    # With no mask function under this name, transformers builds no mask, and none is needed.
+    transformers.AttentionInterface.register(f"paged|{NAME}", attend_continuous)
