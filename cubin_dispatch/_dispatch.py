@@ -6,24 +6,29 @@ layouts. `operands` holds the tensors, and the numbers that may change freely; t
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._arguments import TORCH_DTYPES
+from ._artifacts import Bundle
+from ._binding import LookUp, Memory, Scratch, Values, remember_launches
 from ._dry_run import Recorder, stand_in
 from ._errors import InvalidArgumentError
 from ._families import family_for
 from ._growing import make_growing_binder, without_bound
 from ._guards import layout_of, make_guard
 from ._launch import DERIVED_SLOT, Address, Bound, Number, Selection, TensorMap
-from ._pack import REMEMBERED_VALUES, picker
-from ._patch import make_patching_binder
-from ._plan import make_binder
+from ._pack import picker
+from ._patch import Patcher
+from ._plan import Binder, Target, load_launches, make_binder
 from ._problem import Operand, Phase, Problem
-from ._runtime import Probe, gpu_of, raw_stream, scratch_for
+from ._runtime import Probe, gpu_of, raw_stream
+
+if TYPE_CHECKING:
+    from ._driver import Gpu
 
 Options = tuple[Any, ...]
 Operands = tuple[Any, ...]
@@ -31,8 +36,6 @@ Operands = tuple[Any, ...]
 Describe = Callable[[Options, Operands], Problem]
 
 _REMEMBERED_KINDS = 2048  # engines have one for each batch size and kind of layer
-
-_TINY_SCRATCH_BYTES = 128  # prefill's; a captured launch can keep so little for good
 
 _STREAM = -1  # holds the stream's place among a call's values; no field reads it
 
@@ -77,6 +80,64 @@ def _dereferenced(selection: Selection, operands: Operands) -> dict[int, str]:
     }
 
 
+def _requiring_memory(bind: Binder, names: dict[int, str]) -> Binder:
+    """`names` has the tensors, by position, that a kernel would take for absent if null."""
+
+    def checked(values: Values, stream: int) -> Bound:
+        for position, name in names.items():
+            if not values[position]:
+                raise InvalidArgumentError(
+                    f"{name} has no memory of its own, like a DTensor or a tensor whose storage "
+                    "was freed. Pass a plain tensor."
+                )
+        return bind(values, stream)
+
+    return checked
+
+
+def _make_look_up(
+    problem: Problem,
+    selection: Selection,
+    operands: Operands,
+    given_slots: list[int],
+    bundle: Bundle,
+    target: Target,
+    gpu: "Gpu | None",
+) -> LookUp:
+    """It takes the contents of `given_slots`. Without a `gpu`, launches are only recorded."""
+    workspace, bound = problem.workspace, problem.max_kv_len
+    slots = [*given_slots, workspace.slot, DERIVED_SLOT]
+    makes_workspace = workspace.given_bytes is None
+    borrows = makes_workspace and operands[workspace.slot] is ...
+
+    memory: Memory = remember_launches
+    if selection.for_bound and bound:
+        bind = make_growing_binder(selection.for_bound, bound.slot, slots, bundle, target)
+    elif gpu and problem.phase == Phase.PREFILL and len(selection.launches) == 1:
+        activations = (problem.query, problem.key, problem.value, problem.out)
+        moving = {x.slot for x in (*activations, problem.lse, problem.softmax_stats) if x}
+        watched = slots if borrows else given_slots
+        patcher = Patcher(selection, slots, moving, watched, _STREAM, bundle, gpu)
+        bind, memory = patcher.bind, patcher.remember
+    else:
+        bind = make_binder(selection, slots, bundle, target)
+    names = _dereferenced(selection, operands)
+    bind = _requiring_memory(bind, {slots.index(slot): name for slot, name in names.items()})
+
+    own_workspace_bytes = selection.workspace_bytes if makes_workspace else 0
+    scratch = Scratch(operands[0].device, own_workspace_bytes, selection.derived_bytes)
+    if not makes_workspace and not selection.derived_bytes:
+        look_up = scratch.unneeded(bind)
+        look_up = memory(look_up) if gpu else look_up
+    elif not gpu:
+        look_up = scratch.fresh(bind)
+    else:
+        look_up = scratch.borrowed(bind, memory) if borrows else scratch.shared(bind, memory, gpu)
+    if selection.for_bound and bound:
+        return without_bound(look_up, slots.index(bound.slot))
+    return look_up
+
+
 class Prepared:
     """All that is settled once for one kind of call."""
 
@@ -84,8 +145,8 @@ class Prepared:
         self._problem, self._device = problem, operands[0].device
         replacement = stand_in.get()
         probe = replacement if isinstance(replacement, Probe) else None
-        self._gpu = gpu_of(self._device) if replacement is None else None
-        target = probe.target(self._device) if probe else (self._gpu or replacement)
+        gpu = gpu_of(self._device) if replacement is None else None
+        target = probe.target(self._device) if probe else (gpu or replacement)
         family = family_for(target.device.arch)
         selection = family.select(problem, probe.device_of(target) if probe else target.device)
         if probe:
@@ -102,46 +163,20 @@ class Prepared:
             and (operands[0].shape, query.dtype) == (problem.out_shape, out.dtype)
         )
         self._returned_lse = problem.lse if problem.returns_lse else problem.softmax_stats
-        makes_workspace = problem.workspace.given_bytes is None
-        self._makes_scratch = makes_workspace or selection.derived_bytes > 0
         results = (problem.out, self._returned_lse)
         made = [result.slot for result in results if result and result.slot not in given]
         numbers = _number_slots(selection)
-        slots = [*given, *made, *numbers, _STREAM, problem.workspace.slot, DERIVED_SLOT]
+        slots = [*given, *made, *numbers, _STREAM]
         if probe:
             if probe.loads_kernels:
-                make_binder(selection, slots, family.bundle, target)
+                load_launches(
+                    selection, [*slots, problem.workspace.slot, DERIVED_SLOT], family.bundle, target
+                )
                 probe.load_alternatives(selection, family, target)
             target = Recorder(target.device)
-        self._remembers_launches = True
-        if makes_workspace and operands[problem.workspace.slot] is ...:
-            self.bound = self._bound_to_borrowed_scratch  # type: ignore[method-assign]
-        if selection.for_bound and (bound := problem.max_kv_len):
-            select = selection.for_bound
-            self._bind = make_growing_binder(select, bound.slot, slots, family.bundle, target)
-            self.bound = without_bound(self.bound, slots.index(bound.slot))  # type: ignore[method-assign, assignment]
-        elif self._gpu and problem.phase == Phase.PREFILL and len(selection.launches) == 1:
-            activations = (problem.query, problem.key, problem.value, *results, problem.lse)
-            moving = {operand.slot for operand in activations if operand}
-            self._bind = make_patching_binder(
-                selection, slots, moving, _STREAM, family.bundle, self._gpu
-            )
-            self._remembers_launches = False
-        else:
-            self._bind = make_binder(selection, slots, family.bundle, target)
-        own_workspace_bytes = selection.workspace_bytes if makes_workspace else 0
-        self._derived_offset = own_workspace_bytes + -own_workspace_bytes % 16
-        self._scratch_bytes = self._derived_offset + selection.derived_bytes
-        self._never_null = {
-            slots.index(slot): name for slot, name in _dereferenced(selection, operands).items()
-        }
-        self._pick_never_null = picker(list(self._never_null))
-        if self._gpu and self._makes_scratch and self._scratch_bytes <= _TINY_SCRATCH_BYTES:
-            self._gpu.reserve_forever(0)  # so that a later capture need not allocate
-        # torch's allocator hands out the same addresses step after step.
-        self._bound: dict[tuple[Any, ...], tuple[Bound, Tensor | None]] = {}
+        self.bound = _make_look_up(problem, selection, operands, slots, family.bundle, target, gpu)
         ordinal = self._device.index or 0
-        self.current_stream = partial(raw_stream if self._gpu else _no_stream, ordinal)
+        self.current_stream = partial(raw_stream if gpu else _no_stream, ordinal)
         self.pick_numbers = picker(numbers)
         self.pick_tensors = picker(given)
         self.guard = make_guard(self.pick_tensors(operands))
@@ -151,7 +186,6 @@ class Prepared:
 
     def launch(self, operands: Operands, tensors: tuple[Tensor, ...]) -> Any:
         """`tensors` is pick_tensors(operands). Returns `out`, or `(out, lse)`."""
-        stream = self.current_stream()
         if (result := operands[self._out_slot]) is None:
             if self._out_is_like_query:  # takes half the time
                 result = torch.empty_like(tensors[0])
@@ -164,59 +198,10 @@ class Prepared:
                 tensors += (lse,)
             result = result, lse
         launch, _scratch = self.bound(
-            (*map(address_of, tensors), *self.pick_numbers(operands), stream)
+            (*map(address_of, tensors), *self.pick_numbers(operands), self.current_stream())
         )
         launch()
         return result
-
-    def bound(self, values: tuple[Any, ...]) -> tuple[Bound, Tensor | None]:
-        """The launch for these addresses, numbers and stream, and scratch to hold meanwhile."""
-        stream, gpu = values[-1], self._gpu
-        # A graph may be replayed on any stream, beside anything, so it gets scratch of its own.
-        shares = gpu is not None and not (
-            self._makes_scratch and stream and gpu.is_capturing(stream)
-        )
-        if shares and self._bound and (known := self._bound.get(values)):
-            return known
-        self._require_memory(values)
-        scratch = None
-        if not self._makes_scratch:
-            start = 0
-        elif gpu and shares:
-            scratch, start = scratch_for(gpu, self._device, stream, self._scratch_bytes)
-        elif gpu and self._scratch_bytes <= _TINY_SCRATCH_BYTES:
-            start = gpu.reserve_forever(_TINY_SCRATCH_BYTES)
-        else:
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-            start = scratch.data_ptr()
-        fresh = self._bind((*values, start, start + self._derived_offset), stream), scratch
-        if shares and self._remembers_launches:
-            if len(self._bound) >= REMEMBERED_VALUES:
-                self._bound.clear()
-            self._bound[values] = fresh
-        return fresh
-
-    def _bound_to_borrowed_scratch(self, values: tuple[Any, ...]) -> tuple[Bound, Tensor | None]:
-        """Keeps no memory: torch.compile runs ops in a graph's pool, where nothing may stay."""
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-        stream, start = values[-1], scratch.data_ptr()
-        values += (start, start + self._derived_offset)
-        if (known := self._bound.get(values)) is None:
-            self._require_memory(values)
-            known = self._bind(values, stream), None
-            if self._remembers_launches:
-                if len(self._bound) >= REMEMBERED_VALUES:
-                    self._bound.clear()
-                self._bound[values] = known
-        return known[0], scratch
-
-    def _require_memory(self, values: tuple[Any, ...]) -> None:
-        if not all(self._pick_never_null(values)):  # a kernel would take the tensor for absent
-            name = next(name for position, name in self._never_null.items() if not values[position])
-            raise InvalidArgumentError(
-                f"{name} has no memory of its own, like a DTensor or a tensor whose storage "
-                "was freed. Pass a plain tensor."
-            )
 
 
 _by_kind: dict[tuple[Any, ...], Prepared] = {}

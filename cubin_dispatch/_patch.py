@@ -12,9 +12,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ._artifacts import Bundle
+from ._binding import LookUp, Values
 from ._launch import Address, Bound, FieldValue, LaunchSpec, Number, Selection, TensorMap
 from ._pack import picker
-from ._plan import Binder, load_launches
+from ._plan import load_launches
 
 if TYPE_CHECKING:
     from ._driver import Gpu
@@ -25,6 +26,7 @@ _pack_pointer_into = struct.Struct("<Q").pack_into
 
 # An address's place among the values, its offset and alignment, and what stores it.
 _Writer = tuple[int, int, int, Callable[[int], Any]]
+_NOT_READY: tuple[None, list[_Writer], None] = (None, [], None)
 
 
 def _address_of(memory: memoryview) -> int:
@@ -41,8 +43,8 @@ class _Params(threading.local):
         memory = memoryview(bytearray(size + _MAP_ALIGNMENT))
         self.buffer = memory[-_address_of(memory) % _MAP_ALIGNMENT :][:size]
         self.writers = [self._writer(spec, name, place, gpu) for name, place in places.items()]
-        self.settled: tuple[Any, ...] | None = None  # the stream, and what the rest was made from
-        self.launch: Bound
+        # The values that the rest of the buffer was made from, the writers, and the launch.
+        self.ready: tuple[Values | None, list[_Writer], Any] = _NOT_READY
 
     def _writer(self, spec: LaunchSpec, name: str, place: int, gpu: "Gpu") -> _Writer:
         value, start = spec.fields[name], getattr(spec.params_type, name).offset
@@ -53,39 +55,52 @@ class _Params(threading.local):
         return place, _pointer_of(value).offset_bytes, _pointer_of(value).alignment, write
 
 
-def make_patching_binder(
-    selection: Selection,
-    slots: Sequence[int],
-    moving_slots: Collection[int],
-    stream_slot: int,
-    bundle: Bundle,
-    gpu: "Gpu",
-) -> Binder:
-    """For one launch. What the binder returns is good until the same thread calls it again."""
-    (spec,) = selection.launches
-    (pack,), (launcher,) = load_launches(selection, slots, bundle, gpu)
-    sources = {
-        name: _pointer_of(value).slot
-        for name, value in spec.fields.items()
-        if isinstance(value, (Address, Number, TensorMap))
-    }
-    settled_slots = {stream_slot, *sources.values()}.difference(moving_slots)
-    pick_settled = picker([slots.index(slot) for slot in settled_slots])
-    places = {name: slots.index(slot) for name, slot in sources.items() if slot in moving_slots}
-    mine = _Params(spec, places, gpu)
+class Patcher:
+    """For one launch. What it returns is good until the same thread calls it again."""
 
-    def bind(values: tuple[Any, ...], stream: int) -> Bound:
-        if (settled := pick_settled(values)) == mine.settled:
-            for place, offset, alignment, write in mine.writers:
-                address = values[place] + offset
-                if address % alignment or write(address) not in _WRITTEN:
-                    break
-            else:
-                return mine.launch
-        mine.settled = None  # until the buffer and the launch agree again
-        mine.buffer[:] = pack(values)
-        mine.launch = launcher(mine.buffer, stream)
-        mine.settled = settled
-        return mine.launch
+    def __init__(
+        self,
+        selection: Selection,
+        slots: Sequence[int],
+        moving_slots: Collection[int],
+        watched_slots: Collection[int],
+        stream_slot: int,
+        bundle: Bundle,
+        gpu: "Gpu",
+    ) -> None:
+        """Look-ups get `watched_slots`, the first of `slots`. The others follow from the stream."""
+        (spec,) = selection.launches
+        (self._pack,), (self._launcher,) = load_launches(selection, slots, bundle, gpu)
+        sources = {
+            name: _pointer_of(value).slot
+            for name, value in spec.fields.items()
+            if isinstance(value, (Address, Number, TensorMap))
+        }
+        settled = {stream_slot, *sources.values()}.intersection(watched_slots) - set(moving_slots)
+        self._pick_settled = picker([slots.index(slot) for slot in settled])
+        places = {name: slots.index(slot) for name, slot in sources.items() if slot in moving_slots}
+        self._mine = _Params(spec, places, gpu)
 
-    return bind
+    def bind(self, values: Values, stream: int) -> Bound:
+        self._mine.ready = _NOT_READY
+        self._mine.buffer[:] = self._pack(values)
+        return self._launcher(self._mine.buffer, stream)
+
+    def remember(self, make: LookUp) -> LookUp:
+        """`make` ends in `bind`, and is left whatever patching cannot do or must refuse."""
+        mine, pick_settled = self._mine, self._pick_settled
+
+        def look_up(values: Values) -> Any:
+            settled, writers, made = mine.ready
+            if pick_settled(values) == settled:
+                for place, offset, alignment, write in writers:
+                    address = values[place] + offset
+                    if address % alignment or address == offset or write(address) not in _WRITTEN:
+                        break
+                else:
+                    return made
+            made = make(values)
+            mine.ready = pick_settled(values), mine.writers, made
+            return made
+
+        return look_up

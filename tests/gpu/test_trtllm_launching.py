@@ -14,7 +14,7 @@ from cubin_dispatch import _dispatch, flashinfer
 from cubin_dispatch._abi.trtllm_gen import KEY
 from cubin_dispatch._launch import TensorMap
 from cubin_dispatch._reference import attend, relative_error
-from cubin_dispatch._runtime import gpu_of
+from cubin_dispatch._runtime import gpu_of, raw_stream, scratch_for
 from tests.cases import int32
 from tests.gpu.graphs import captured
 from tests.trtllm import calls
@@ -138,8 +138,7 @@ def test_native_ragged_prefill_gets_its_lengths(probe):
     out = torch.ones_like(query)
     arguments = (query, query, query, offsets, int32([0, 0, 9], "cuda"), 5)
     cubin_dispatch.prefill_ragged(*arguments, causal=False, out=out)
-    (prepared,) = _dispatch._by_kind.values()
-    ((_, scratch),) = prepared._bound.values()
+    scratch, _ = scratch_for(gpu_of(out.device), out.device, raw_stream(out.device.index), 0)
     assert view_at(scratch, probe.seen().params.ptrSeqLensKv, torch.int32, 2).tolist() == [0, 9]
     assert out[:, 0, 0].tolist() == 4 * [0] + 5 * [1]
 

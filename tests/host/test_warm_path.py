@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from cubin_dispatch import (
+    _binding,
     _dispatch,
     _driver,
     _pack,
-    _plan,
     _runtime,
     decode,
     plan_decode,
@@ -237,7 +237,7 @@ def test_no_tensor_of_the_callers_is_kept_alive(driver, either_guard):
 
 @pytest.mark.parametrize("varying", ["option", "shape", "number", "address", "stream"])
 def test_memory_stays_bounded_whatever_keeps_changing(driver, monkeypatch, varying):
-    for module in (_dispatch, _driver, _pack, _plan, _runtime):
+    for module in (_binding, _dispatch, _driver, _pack, _runtime):
         for name in [name for name in vars(module) if "REMEMBERED" in name]:
             monkeypatch.setattr(module, name, 4)
     call, tables = usual_call(), torch.empty(4, 1000, dtype=INT32)

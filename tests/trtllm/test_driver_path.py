@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cubin_dispatch
-from cubin_dispatch import DriverError, _dispatch
+from cubin_dispatch import DriverError, _binding, _dispatch
 from cubin_dispatch._abi.trtllm_gen import KernelParams
 from cubin_dispatch._cli import main
 from cubin_dispatch.selectors import _trtllm
@@ -44,7 +44,7 @@ def test_the_driver_is_told_what_flashinfer_tells_it(driver, monkeypatch, branch
     driver.max_active_clusters = queries[0]["answer"] if queries else 0
     gpu_of = _dispatch.gpu_of
     monkeypatch.setattr(_dispatch, "gpu_of", lambda meta: gpu_of(torch.device("cuda")))
-    monkeypatch.setattr(_dispatch, "scratch_for", lambda *_: (None, 1 << 50))
+    monkeypatch.setattr(_binding, "scratch_for", lambda *_: (None, 1 << 50))
     replay.function(**replay.kwargs)
 
     assert driver.occupancy_queries == queries
