@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._pack import picker
+
 Guard = Callable[..., bool]
 
 
@@ -44,4 +46,13 @@ def _native_guard_is_sound() -> bool:
 
 def make_guard(tensors: Sequence[Tensor]) -> Guard:
     """A guard may reject tensors that would do, as in another grad mode; never the reverse."""
-    return _native_guard(tensors) if _native_guard_is_sound() else _python_guard(tensors)
+    if not _native_guard_is_sound():
+        return _python_guard(tensors)
+    # torch's rejects a tensor that it is given twice, such as one set of offsets for Q and K.
+    distinct = list({id(tensor): place for place, tensor in enumerate(tensors)}.values())
+    if len(distinct) == len(tensors):
+        return _native_guard(tensors)
+    pick_distinct = picker(distinct)
+    pick_others = picker([place for place in range(len(tensors)) if place not in distinct])
+    first, second = _native_guard(pick_distinct(tensors)), make_guard(pick_others(tensors))
+    return lambda *given: first(*pick_distinct(given)) and second(*pick_others(given))

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cubin_dispatch import DriverError, UnsupportedProblemError, prefill_ragged
+from cubin_dispatch import DriverError, UnsupportedProblemError, _dispatch, prefill_ragged
 from tests.calls import BF16, INT32, dry_launch, fields_of, misaligned
 
 
@@ -107,3 +107,16 @@ def test_the_first_call_may_be_captured(driver):
     mode = driver.thread.capture_mode
     assert_launches_as_if_new(driver, new_call())
     assert driver.thread.capture_mode == mode
+
+
+def test_a_tensor_that_is_passed_twice_stays_warm_and_guarded(driver, monkeypatch):
+    call = new_call()
+    shared = call | {"kv_offsets": call["q_offsets"], "value": call["key"]}
+    prefill_ragged(**shared)
+    with monkeypatch.context() as patch:
+        patch.setattr(_dispatch, "prepare", None)
+        prefill_ragged(**shared)
+        prefill_ragged(**call)
+    for name in ("q_offsets", "kv_offsets"):
+        with pytest.raises(UnsupportedProblemError, match=name):
+            prefill_ragged(**shared | {name: call[name].long()})
