@@ -6,8 +6,8 @@
 struct Chunks {
   uint32_t size, count;  // the last may be shorter
 
-  __device__ Chunks(const KernelParams& p, uint32_t tiles) {
-    const uint32_t usual = p.chunk_tiles, most = p.most_chunks;
+  __device__ Chunks(const KernelParams& p, uint32_t tiles, uint32_t usual) {
+    const uint32_t most = p.most_chunks;
     const uint32_t wanted = min(max((tiles + usual / 2) / usual, 1u), most);
     size = max((tiles + wanted - 1) / wanted, 1u);
     count = max((tiles + size - 1) / size, 1u);

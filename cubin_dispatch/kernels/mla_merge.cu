@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads)
 #pragma unroll 1
   for (int index = blockIdx.y; index < num_requests(p); index += gridDim.y) {
     const Request request = read_mla_request(p, index);
-    const int num_chunks = Chunks(p, count_tiles(p, request)).count;
+    const int num_chunks = Chunks(p, count_tiles(p, request), p.chunk_tiles).count;
     if (num_chunks > 1 && row < live_rows(p, request)) merge_row(p, request, row, num_chunks);
   }
 }

@@ -46,7 +46,8 @@ class PagedKv {
 
   // Starts reading the table for the next request to be opened, without waiting for it.
   __device__ void look_ahead(const Request& request, int first_tile) {
-    upcoming_table = entries_of(p, request.index, first_entry_of(p, request.index, request.kv_len));
+    const Entries entries(p, request.index);
+    upcoming_table = {table_at(p, request.index, entries.first), entries.count};
     if (uses_tma(p)) upcoming = read_window(upcoming_table, request.kv_len, window_of(first_tile));
   }
 
@@ -127,9 +128,14 @@ class PagedKv {
   }
 
  private:
+  struct Row {
+    const int32_t* entries;
+    int count;
+  };
+
   const KernelParams& p;
   const int first_head;
-  const int32_t *table, *upcoming_table;
+  Row table, upcoming_table;
   KeyRange keys;
   // For TMA: the pages of 32 boxes, one a lane, and the next 32 already on their way.
   Pages window, next_window, upcoming;
@@ -155,13 +161,14 @@ class PagedKv {
 
   __device__ int window_of(int tile) const { return key_of(tile, 0) >> p.box_tokens_log2 >> 5; }
 
-  __device__ Pages read_entry(const int32_t* row, int kv_len, int key) const {
-    if (key >= kv_len) return {0, 0};
-    const int32_t* entry = row + page_number(p, key);
+  __device__ Pages read_entry(Row row, int kv_len, int key) const {
+    const int number = page_number(p, key);
+    if (key >= kv_len || number >= row.count) return {-1, -1};
+    const int32_t* entry = row.entries + number;
     return {load_coherent(entry), load_coherent(entry + p.table_v_offset)};
   }
 
-  __device__ Pages read_window(const int32_t* row, int kv_len, int index) const {
+  __device__ Pages read_window(Row row, int kv_len, int index) const {
     return read_entry(row, kv_len, (index * 32 + lane_index()) << p.box_tokens_log2);
   }
 

@@ -52,12 +52,11 @@ class Records {
       Partial batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
+        batch[i].out = {-0.0f, -0.0f, -0.0f, -0.0f};  // appending these changes no bit
         if (i < left) batch[i] = load(theirs + i * kRowVectors, column);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i < left) total.append(batch[i]);
-      }
+      for (const Partial& next : batch) total.append(next);
     }
   }
 

@@ -31,6 +31,10 @@ __device__ inline Request read_request(const KernelParams& p, int index, int kv_
   return {index, q_start, min(q_len, p.max_q_len), min(max(kv_len, 0), kv_capacity), corrupt};
 }
 
+__device__ inline Request read_request(const KernelParams& p, int index) {
+  return read_request(p, index, p.kv_capacity);
+}
+
 __device__ inline Request broadcast(const Request& mine, int lane) {
   return {__shfl_sync(kAllLanes, mine.index, lane), __shfl_sync(kAllLanes, mine.q_start, lane),
           __shfl_sync(kAllLanes, mine.q_len, lane), __shfl_sync(kAllLanes, mine.kv_len, lane),

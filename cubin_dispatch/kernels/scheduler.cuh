@@ -7,7 +7,6 @@
 // its last. For batch invariance each cut moves to the nearest end of a chunk, past the first.
 #pragma once
 #include "chunks.cuh"
-#include "page_table.cuh"
 #include "request.cuh"
 #include "warp.cuh"
 
@@ -103,14 +102,14 @@ class SplitScheduler {
   int next_window, units_before_next_window;
 
   __device__ Request read_clamped(int index) const {
-    index = min(index, p.batch_size - 1);
-    return read_request(p, index, capacity_of(p, index));
+    return read_request(p, min(index, p.batch_size - 1));
   }
 
   // A request's records are its owner's, from the second on.
   __device__ void cut_at_chunks(Work& work, TileRange all, int opening) const {
     const int tiles = all.end - all.begin;
-    const Chunks chunks(p, tiles);
+    const int rows = work.request.q_len * p.group_size;  // more of them take longer to merge
+    const Chunks chunks(p, tiles, p.chunk_tiles << ((rows > 8) + (rows > 16)));
     const auto chunks_before = [&](int tile) {
       return max(chunks.before(tile - all.begin, tiles), 1);
     };

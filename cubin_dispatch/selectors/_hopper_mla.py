@@ -35,7 +35,6 @@ _MAX_GRID_Y = 65535
 # Of batch-invariant calls. A chunk's query, record and merge grow with the heads; its keys do not.
 MOST_CHUNKS = 64
 _FEWEST_CHUNKS, _CHUNK_ROWS = 8, 1024
-_CHUNK_TILES, _WIDE_CHUNK_TILES = 16, 32  # for up to one tile of heads, and for more
 
 
 def kernel_key(
@@ -197,7 +196,8 @@ def _check_size(problem: Problem, requests: int, keys: int) -> None:
 
 def _chunking(problem: Problem, keys: int) -> tuple[int, int]:
     """The tiles of a usual chunk, and the most chunks. See Chunks, in kernels/chunks.cuh."""
-    tiles = _CHUNK_TILES if problem.group_size <= TILE_ROWS else _WIDE_CHUNK_TILES
+    # These keep that cost near a tenth of a chunk's time. Shorter ones suit small batches better.
+    tiles = 16 if problem.group_size <= _BOX_ROWS else 32 if problem.group_size <= TILE_ROWS else 64
     most = min(max(_CHUNK_ROWS // problem.group_size, _FEWEST_CHUNKS), MOST_CHUNKS)
     # A limit that no length reaches changes no result, and would only take memory.
     return tiles, min(most, max((-(-keys // TILE_KEYS) + tiles // 2) // tiles, 1))

@@ -27,7 +27,7 @@ __device__ inline int num_requests(const KernelParams& p) {
 }
 
 __device__ inline Request read_mla_request(const KernelParams& p, int index) {
-  if constexpr (!kSparse) return read_request(p, index, p.kv_capacity);
+  if constexpr (!kSparse) return read_request(p, index);
   // The length may be that of the whole context, far beyond the list.
   const Request whole = read_request(p, request_holding(p, index), 0x7fffffff);
   const int token = index - whole.q_start;
@@ -98,7 +98,7 @@ class Schedule : public Progress {
 
   // This rank's share starts `cut` tiles into the request, and takes whole chunks.
   __device__ bool next_chunk(const Request& request, int tiles, int cut, Piece& piece) {
-    const Chunks chunks(p, tiles);
+    const Chunks chunks(p, tiles, p.chunk_tiles);
     const int chunk = max(chunks.before(cut, tiles), chunks_done), size = chunks.size;
     const bool exists = tiles > 0 && chunk < chunks.before(cut + share, tiles);
     chunks_done = exists ? chunk + 1 : 0;

@@ -53,6 +53,12 @@ struct Work {
   int corrupt;
   int prefix_len;
   int64_t mask_bit, mask_pitch;  // where the first token's row of mask_bits starts, and its length
+
+  // Makes the result NaN, and reads nothing for it.
+  __device__ void spoil() {
+    corrupt = true;
+    num_tiles = 0;
+  }
 };
 
 struct Shared {

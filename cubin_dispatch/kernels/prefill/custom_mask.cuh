@@ -3,8 +3,7 @@
 #pragma once
 #include "prefill/config.cuh"
 
-// Completes a work that starts at `token` of its request. Tensors too short for the request make
-// its result NaN, and are not read.
+// Completes a work that starts at `token` of its request.
 __device__ inline void locate_custom_mask(const KernelParams& p, int token, int q_len, Work& work) {
   const int64_t kv_len = work.live.end;
   bool is_covered = true;
@@ -24,10 +23,7 @@ __device__ inline void locate_custom_mask(const KernelParams& p, int token, int 
     work.prefix_len = p.prefix_lens[work.request];
     is_covered &= work.prefix_len >= 0 && kv_len - work.prefix_len <= p.items_width;
   }
-  if (!is_covered) {
-    work.corrupt = true;
-    work.num_tiles = 0;
-  }
+  if (!is_covered) work.spoil();
 }
 
 // Rows need not start on a byte. Bits past the mask's end repeat its last byte.

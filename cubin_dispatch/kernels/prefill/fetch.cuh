@@ -22,7 +22,7 @@ struct Source {
   int* corrupt;
 
   __device__ Source(const KernelParams& p, Work& work)
-      : table(entries_of(p, uniform(work.request), uniform(work.kv_start))),
+      : table(table_at(p, uniform(work.request), uniform(work.kv_start))),
         live{uniform(work.live.begin), uniform(work.live.end)},
         kv_start(uniform(work.kv_start)),
         kv_head(uniform(work.kv_head)),
@@ -57,8 +57,9 @@ class Fetch {
   }
 
   __device__ int page_of(int key, bool is_live) const {
-    if (!p.page_table || !is_live) return 0;
-    return from.table[(kIsValue ? p.table_v_offset : 0) + page_number(p, key)];
+    const int32_t* entries = from.table + (kIsValue ? p.table_v_offset : 0);
+    const uint32_t number = page_number(p, key);
+    return p.page_table && is_live ? entries[number] : 0;
   }
 
   __device__ bool check(int page) const {
@@ -99,12 +100,13 @@ class Fetch {
     const int box = lane_index() * kLoaderWarps + kLoaderWarps - 1 - warp;
     const int row = box * p.box_tokens, key = first_key + row;
     const int page = page_of(key, row < kTileKeys && from.live.overlaps(key, p.box_tokens));
+    const int slot = slot_number(p, key);
     ring.wait_until_free();
     check(page);
     __syncwarp();
     if (lane_index() == 0) barrier_arrive_expecting(ring.full(), leads() ? sizeof(tile.bytes) : 0);
     if (row < kTileKeys && (box & (cluster_size() - 1)) == cluster_rank()) {
-      load_box(tile, row, slot_of(key), page, ring.full());
+      load_box(tile, row, slot, page, ring.full());
     }
     __syncwarp();
   }

@@ -27,8 +27,7 @@ struct Extent {
   __device__ Extent(const KernelParams& p, int index) {
     query = p.q_offsets ? read_span(p.q_offsets, index, p.num_q_tokens)
                         : Span{index * p.max_q_len, p.max_q_len};
-    const int capacity = capacity_of(p, index);
-    int start = 0, length = capacity;
+    int start = 0, length = p.kv_capacity;
     if (p.kv_offsets) {
       start = p.kv_offsets[index];
       length = p.kv_offsets[index + 1] - start;
@@ -36,7 +35,7 @@ struct Extent {
     } else if (p.kv_lens) {
       length = p.kv_lens[index];
     }
-    corrupt = start < 0 || length < 0 || length > capacity - start;
+    corrupt = start < 0 || length < 0 || length > p.kv_capacity - start;
     keys = corrupt ? Span{0, 0} : Span{start, length};
   }
 
@@ -125,7 +124,7 @@ class WorkOrder {
     work.first_position = extent.position_of(token);
     work.first_head = head_tile * p.heads_per_tile;
     work.kv_head = kv_head;
-    work.kv_start = extent.keys.start + first_entry_of(p, index, extent.keys.length);
+    work.kv_start = extent.keys.start;
     work.live = live;
     work.plain = {seen_from(token + num_tokens - 1).begin, seen_from(token).end};
     work.first_key = first_key;
@@ -135,6 +134,11 @@ class WorkOrder {
     work.out_scale = read_scale(p.out_scale, p.out_scale_tensor) *
                      read_scale(p.v_scale, p.v_scale_tensor, kv_head * p.v_scale_stride);
     work.corrupt = extent.corrupt;
+    if (p.page_offsets) {
+      const Entries entries(p, index);
+      work.kv_start = entries.first;
+      if (live.end > int64_t{entries.count} * p.tokens_per_page) work.spoil();
+    }
     if constexpr (kHasCustomMask) locate_custom_mask(p, token, extent.query.length, work);
   }
 };
