@@ -74,7 +74,8 @@ class _Launch:
         )
         assert len(q) <= problem.max_q_len
         if problem.phase == Phase.DECODE:
-            assert not (problem.alibi or any(problem.input_scales)), "decode would drop these"
+            dropped = (problem.alibi, problem.mask_bits, problem.prefix_lens, *problem.input_scales)
+            assert problem.causal and not any(dropped)
         options = {
             "scale": float(self.factor(problem.qk_scale)),
             "window_left": problem.window_left,

@@ -13,6 +13,10 @@ from .._prefill_problem import describe_logits, describe_prefill, describe_ragge
 from .._problem import DType, Phase, Problem
 from ._refusals import refuse_alibi_with_mask
 
+# Query rows for each KV head, and requests times KV heads. On an H100, decode's kernel is the
+# faster one below either pair at 4,096 keys, and up to 8 us slower at 256.
+_DECODE_LIMITS = ((16, 160), (32, 32))
+
 
 class Planned(NamedTuple):
     """What a plan was told. A run's options end with it, as a plain tuple."""
@@ -94,9 +98,28 @@ def _three_axes(name: str, value: Any) -> torch.Tensor:
     return tensor
 
 
+def _only_prefill_can(problem: Problem) -> bool:
+    """Of Hopper's kernels. Blackwell refuses these by name in any phase."""
+    has_extras = problem.alibi or problem.mask_bits or problem.prefix_lens
+    is_e5m2 = problem.key.dtype == DType.E5M2
+    return bool(has_extras or any(problem.input_scales) or is_e5m2 or not problem.causal)
+
+
+def _is_faster_as_decode(problem: Problem) -> bool:
+    """Prefill never splits a request's keys, so a few short queries leave most SMs idle."""
+    rows, tiles = problem.max_q_len * problem.group_size, problem.batch_size * problem.num_kv_heads
+    return any(
+        rows <= most_rows and tiles <= most_tiles for most_rows, most_tiles in _DECODE_LIMITS
+    )
+
+
 def describe_paged_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
     call, planned = _open(options, operands)
-    return _checked(call, planned, describe_prefill(call.options, operands))
+    problem = _checked(call, planned, describe_prefill(call.options, operands))
+    # The two kernels differ in their last bits, so with invariance the batch must not choose.
+    may_choose = planned.is_hopper and not (problem.batch_invariant or _only_prefill_can(problem))
+    is_decode = may_choose and _is_faster_as_decode(problem)
+    return replace(problem, phase=Phase.DECODE) if is_decode else problem
 
 
 def describe_ragged_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Problem:
@@ -130,8 +153,7 @@ def describe_paged_decode(options: tuple[Any, ...], operands: tuple[Any, ...]) -
             f"q_len_per_req={q_len}."
         )
     problem = describe_decode(call.options, operands)
-    logits = describe_logits(call, problem.query, problem.key)
-    # Of Hopper's kernels only prefill's have these. Blackwell refuses them by name in any phase.
-    is_rare = logits["alibi"] or any(logits["input_scales"]) or problem.key.dtype == DType.E5M2
-    phase = Phase.PREFILL if is_rare and planned.is_hopper else Phase.DECODE
-    return _checked(call, planned, replace(problem, phase=phase, **logits))
+    problem = replace(problem, **describe_logits(call, problem.query, problem.key))
+    if planned.is_hopper and _only_prefill_can(problem):
+        problem = replace(problem, phase=Phase.PREFILL)
+    return _checked(call, planned, problem)

@@ -122,6 +122,23 @@ def test_each_run_has_its_own_sinks_and_window(batch, device, kind):
     case.compare(*case.results(wrapper), window_left=99)
 
 
+@pytest.mark.parametrize(("page_size", "dtype"), [(1, BF16), (16, E4M3)])
+def test_short_queries_over_a_long_cache(batch, device, capture, page_size, dtype):
+    """As in verifying drafts, where the paged prefill wrapper takes decode's kernel."""
+    first, case = (
+        batch("paged", requests, page_size=page_size, dtype=dtype)
+        for requests in ([(5, 1500)] * 4, [(5, 3000), (0, 40), (3, 2), (1, 700)])
+    )
+    wrapper, (out, lse) = first.wrapper(**graph_buffers("paged", 4, device)), first.poisoned()
+    wrapper.plan(**first.plan_arguments(), uniform_q_len=5, window_left=999, logits_soft_cap=2.0)
+    replay = capture(lambda: wrapper.run(*first.tensors, v_scale=2.0, out=out, lse=lse))
+    wrapper.plan(**case.plan_arguments(), uniform_q_len=5, window_left=999, logits_soft_cap=2.0)
+    replace_data(first, case)
+    replay()
+    case.compare(out, lse, window_left=999, soft_cap=2.0, v_scale=2.0)
+    assert out[len(case.query) :].isnan().all()
+
+
 @pytest.mark.parametrize("alibi", [False, True])
 def test_decode_of_several_tokens_is_causal(batch, alibi):
     case = batch("decode", q_len=3)
@@ -258,7 +275,8 @@ def test_multi_item_scoring(batch, kind, causal):
 def replace_data(first, case):
     """Puts a later case's tokens where a graph captured on the first one reads them."""
     for name in ("query", "k", "v"):
-        getattr(first, name).fill_(math.nan)[: len(getattr(case, name))] = getattr(case, name)
+        tokens = getattr(case, name)
+        getattr(first, name).fill_(math.nan)[: len(tokens)].copy_(tokens)
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,23 @@ def test_decode_takes_prefills_kernel_only_for_what_its_own_lacks(
     assert launches[0].kernel.startswith(phase) and launches[0].params.page_offsets
 
 
+@pytest.mark.parametrize(
+    ("requests", "planned", "phase"),
+    [
+        ([(4, 900), (1, 30)], {}, "decode"),
+        ([(4, 900), (99, 99)], {}, "prefill"),
+        ([(16, 20)] * 200, {}, "prefill"),
+        ([(4, 900)], {"causal": False}, "prefill"),
+        ([(4, 900)], {"disable_split_kv": True}, "prefill"),
+        ([(4, 900)], {"custom_mask": torch.ones(3600).bool()}, "prefill"),
+    ],
+)
+def test_prefill_takes_decodes_kernel_for_a_few_short_queries(launches, requests, planned, phase):
+    case = batch("paged", requests)
+    case.planned(**planned).run(*case.tensors)
+    assert launches[0].kernel.startswith(phase)
+
+
 @every_wrapper
 def test_the_attributes_that_vllm_compares(kind):
     wrapper = batch(kind).planned(window_left=31, sm_scale=0.25)
