@@ -9,7 +9,7 @@ from .._arguments import integer
 from .._errors import InvalidArgumentError
 from .._paged import split_cache
 from ._buffers import graph_buffer
-from ._indices import Pages, index_tensor, lens_on_device, longest_of
+from ._indices import Pages, index_tensor, lens_on_device
 from ._planned import describe_paged_decode
 from ._wrapper import WRAPPER, Wrapper, logit_options, returning_lse, wants_invariance
 
@@ -98,18 +98,16 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
                 f"plan. Use another wrapper for {q_len}."
             )
         pages = Pages(indptr, indices, last_page_len, seq_lens, block_tables)
-        batch_size = max(len(index_tensor("indptr", indptr)) - 1, 0)
+        batch_size = max(index_tensor("indptr", indptr).numel() - 1, 0)
         planned = planned._replace(batch_size=batch_size)
         lens = last_page_len if seq_lens is None else seq_lens
         is_on_gpu = indptr.is_cuda or getattr(lens, "is_cuda", False)
         if is_on_gpu and block_tables is None and planned.is_hopper:
             lens = lens_on_device(self._dialect.word, pages, page_size, batch_size, self.device)
             contents = {"page_offsets": indptr, "page_table": indices, "kv_lens": lens}
-            longest = None
         else:
             contents = self._read_pages(pages, planned)
-            longest = longest_of(contents["kv_lens"])
-        self._commit(planned, logits, contents, q_len, longest, non_blocking)
+        self._commit(planned, logits, contents, q_len, contents["kv_lens"], non_blocking)
 
     def run(
         self,

@@ -19,7 +19,7 @@ def mask_operands(
     """`masks` is the boolean and the packed one; `items` is as item_operands takes them."""
     has_mask = masks[0] is not None or masks[1] is not None
     if items[0] is None and items[1] is None:
-        return custom_mask_operands(*masks, queries.lens * kv_lens) if has_mask else {}
+        return custom_mask_operands(*masks, queries.lens.long() * kv_lens) if has_mask else {}
     if has_mask:
         raise InvalidArgumentError(
             "prefix_len_ptr and token_pos_in_items_ptr describe a mask, and so does custom_mask or "
@@ -48,7 +48,7 @@ class PrefillWrapper(Wrapper):
         planned: Planned,
         logits: tuple[Any, ...],
         contents: dict[str, Tensor],
-        max_kv_len: int,
+        kv_lens: Tensor,
         non_blocking: Any,
         bounds: tuple[Any, Any, Any],
     ) -> None:
@@ -68,5 +68,5 @@ class PrefillWrapper(Wrapper):
         elif self.is_cuda_graph_enabled:
             max_q_len = bound or most_rows
         planned, contents["q_offsets"] = planned._replace(q_rows=queries.end), queries.offsets
-        self._commit(planned, logits, contents, max_q_len, max_kv_len, non_blocking, bounds[2])
+        self._commit(planned, logits, contents, max_q_len, kv_lens, non_blocking, bounds[2])
         self._most_rows = most_rows

@@ -46,6 +46,7 @@ class Buffers:
     ) -> None:
         self._device, self._word, self._given = device, word, given
         self._held = {field: buffer for field, (_, buffer) in (given or {}).items()}
+        self._places: dict[str, Tensor] = {}
         self._first_fields: set[str] | None = None
 
     def _fits(self, field: str, values: Tensor) -> bool:
@@ -84,17 +85,20 @@ class Buffers:
             self._check_for_graph(contents, self._given)
             self._first_fields = set(contents)
         for field, values in contents.items():
-            if not self._fits(field, values):
-                shape = tuple(values.shape)
-                if field == "dense_table":
-                    shape = (shape[0], max(shape[1], table_width))
-                with torch.inference_mode(False):  # or a later plan outside it could not write
-                    self._held[field] = torch.zeros(
-                        _with_room(shape),
-                        dtype=_DTYPES.get(field, torch.int32),
-                        device=self._device,
-                    )
-            place = self._held[field][tuple(map(slice, values.shape))]
-            if (place.data_ptr(), place.stride()) != (values.data_ptr(), values.stride()):
+            place = self._places.get(field)
+            if place is None or place.shape != values.shape:
+                place = self._places[field] = self._place(field, values, table_width)
+            # Engines fill a graph's buffers themselves, and then pass those.
+            if place.data_ptr() != values.data_ptr() or not values.is_contiguous():
                 place.copy_(values, non_blocking=non_blocking)
         return {field: self._held[field] for field in contents}
+
+    def _place(self, field: str, values: Tensor, table_width: int) -> Tensor:
+        """The part of the field's buffer that `values` goes to."""
+        shape = tuple(values.shape)
+        with torch.inference_mode(False):  # or a later plan outside that mode could not write
+            if not self._fits(field, values):
+                room = (shape[0], max(shape[1], table_width)) if field == "dense_table" else shape
+                dtype = _DTYPES.get(field, torch.int32)
+                self._held[field] = torch.zeros(_with_room(room), dtype=dtype, device=self._device)
+            return self._held[field][tuple(map(slice, shape))]

@@ -1,4 +1,7 @@
-"""Checks the index tensors that a wrapper's `plan` is given, and derives lengths and tables."""
+"""Checks the index tensors that a wrapper's `plan` is given, and derives lengths and tables.
+
+Each torch operation costs microseconds whatever its size, so the usual path has few.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +11,6 @@ from torch import Tensor
 
 from .._arguments import integer, require_tensor
 from .._errors import InvalidArgumentError
-from .page import get_seq_lens
 
 HOST = torch.device("cpu")
 _DTYPES = (torch.int32, torch.int64, torch.uint32, torch.int16, torch.uint16)
@@ -27,20 +29,35 @@ def index_tensor(name: str, value: Any, rank: int = 1) -> Tensor:
 def per_request(
     name: str, value: Any, count: int | None = None, device: torch.device = HOST
 ) -> Tensor:
-    """As int64, in which torch can do arithmetic and no product here overflows."""
-    if len(index_tensor(name, value)) != count and count is not None:
-        raise InvalidArgumentError(f"{name} has {len(value)} entries, but the batch needs {count}.")
-    if value.is_meta:
+    """On `device`, and in a dtype that torch can do arithmetic in."""
+    tensor = index_tensor(name, value)
+    if count is not None and tensor.numel() != count:
+        raise InvalidArgumentError(
+            f"{name} has {len(tensor)} entries, but the batch needs {count}."
+        )
+    if tensor.dtype is torch.int32 and tensor.device == device:
+        return tensor
+    if tensor.is_meta:
         raise InvalidArgumentError(f"{name} is a meta tensor, but plan reads it. Pass a CPU one.")
-    return value.to(device, torch.int64, non_blocking=device != HOST)  # type: ignore[no-any-return]
+    dtype = torch.int32 if tensor.dtype is torch.int32 else torch.int64
+    return tensor.to(device, dtype, non_blocking=device != HOST)
 
 
-def require_between(name: str, values: Tensor, least: int, most: int | Tensor, why: str) -> None:
-    if (wrong := (values < least) | (values > most)).any():
-        i = int(wrong.nonzero()[0])
+def extremes(values: Tensor) -> tuple[int, int]:
+    if not values.numel():
+        return 0, 0
+    least, most = values.aminmax()
+    return int(least), int(most)
+
+
+def require_between(name: str, values: Tensor, most: int | Tensor, why: str) -> None:
+    """Between 0 and `most`, which may differ for each."""
+    least, greatest = extremes(values)
+    if least < 0 or (greatest > most if isinstance(most, int) else (values > most).any()):
+        i = int(((values < 0) | (values > most)).nonzero()[0])
         limit = most if isinstance(most, int) else int(most[i])
         raise InvalidArgumentError(
-            f"{name}[{i}] is {int(values[i])}, but must be from {least} to {limit}: {why}."
+            f"{name}[{i}] is {int(values[i])}, but must be from 0 to {limit}: {why}."
         )
 
 
@@ -49,25 +66,22 @@ class Spans(NamedTuple):
 
     offsets: Tensor
     lens: Tensor
+    shortest: int
     longest: int
     end: int
 
 
 def read_spans(name: str, indptr: Any, batch_size: int | None = None) -> Spans:
     offsets = per_request(name, indptr, None if batch_size is None else batch_size + 1)
-    if not len(offsets):
+    if not offsets.numel():
         raise InvalidArgumentError(f"{name} is empty, but even an empty batch has one offset.")
-    lens = offsets.diff()
-    shortest, longest = map(int, lens.aminmax()) if len(lens) else (0, 0)
-    if shortest < 0 or int(offsets[0]) < 0 or (end := int(offsets[-1])) > _MOST:
+    lens = offsets[1:] - offsets[:-1]
+    (start, end), (shortest, longest) = extremes(offsets), extremes(lens)
+    if start < 0 or shortest < 0 or end > _MOST:
         raise InvalidArgumentError(
             f"{name} must hold cumulative offsets, which never fall and go from 0 to 2^31 - 1."
         )
-    return Spans(offsets, lens, longest, end)
-
-
-def longest_of(lens: Tensor) -> int:
-    return int(lens.max()) if len(lens) else 0
+    return Spans(offsets, lens, shortest, longest, end)
 
 
 def bound_of(name: str, given: Any, longest: int) -> int | None:
@@ -80,7 +94,7 @@ def require_agreement(name: str, given: Any, source: str, expected: Tensor) -> N
     """For arguments that only repeat another."""
     if given is None:
         return
-    if not torch.equal(per_request(name, require_tensor(name, given).flatten()), expected):
+    if per_request(name, require_tensor(name, given).flatten()).tolist() != expected.tolist():
         raise InvalidArgumentError(f"{name} disagrees with {source}. Leave it out.")
 
 
@@ -94,19 +108,24 @@ class Pages(NamedTuple):
     block_tables: Any = None
 
 
+def _kv_lens(page_counts: Tensor, last_page_len: Tensor, page_size: int) -> Tensor:
+    """Of requests that have a page."""
+    return last_page_len.add(page_counts, alpha=page_size).sub_(page_size)
+
+
 def lens_on_device(
     word: Callable[[str], str], pages: Pages, page_size: int, batch_size: int, device: torch.device
 ) -> Tensor:
     """KV lengths without waiting for the GPU. What cannot be checked becomes -1, and so NaN."""
     offsets = per_request(word("page_offsets"), pages.page_offsets, batch_size + 1, device)
-    entries = len(index_tensor(word("page_table"), pages.page_table))
+    entries, ends = index_tensor(word("page_table"), pages.page_table).numel(), offsets[1:]
     if pages.seq_lens is None:
         last = per_request(word("last_page_len"), pages.last_page_len, batch_size, device)
-        counts = offsets.diff()
-        lens = last.add(counts - 1, alpha=page_size).masked_fill_(counts == 0, 0)
-    else:
-        lens = per_request("seq_lens", pages.seq_lens, batch_size, device)
-    return lens.masked_fill(offsets[1:] > entries, -1)
+        counts = ends - offsets[:-1]
+        lens = _kv_lens(counts, last, page_size).masked_fill_(counts == 0, 0)
+        return lens.masked_fill_(ends > entries, -1)
+    lens = per_request("seq_lens", pages.seq_lens, batch_size, device)
+    return lens.masked_fill(ends > entries, -1)
 
 
 def lens_on_host(
@@ -117,27 +136,26 @@ def lens_on_host(
         rows, width = index_tensor("block_tables", pages.block_tables, rank=2).shape
         if rows < batch_size:
             raise InvalidArgumentError(f"block_tables has {rows} rows for {batch_size} requests.")
-        counts = torch.full_like(spans.lens, width)
-    elif (entries := len(index_tensor(word("page_table"), pages.page_table))) < spans.end:
+    elif (entries := index_tensor(word("page_table"), pages.page_table).numel()) < spans.end:
         raise InvalidArgumentError(
             f"{word('page_offsets')} ends at {spans.end}, but {word('page_table')} has {entries} "
             "entries. The offsets count pages, not tokens."
         )
+    if (spans.longest + 1) * page_size > _MOST:
+        raise InvalidArgumentError(f"{word('page_offsets')} gives a request 2^31 tokens or more.")
+    if pages.seq_lens is not None:
+        given = require_tensor("seq_lens", pages.seq_lens).flatten()
+        lens = per_request("seq_lens", given, batch_size)
     else:
-        counts = spans.lens
-    if pages.seq_lens is None:
-        name = word("last_page_len")
-        # Engines pad a batch with requests that have no pages, and any number here.
-        last = per_request(name, pages.last_page_len, batch_size) * (spans.lens > 0)
-        require_between(name, last, 0, page_size, "the page size")
-        lens = get_seq_lens(spans.offsets, last, page_size)
-    else:
-        lens = per_request(
-            "seq_lens", require_tensor("seq_lens", pages.seq_lens).flatten(), batch_size
-        )
-    if pages.seq_lens is not None or pages.block_tables is not None:
-        holder = word("page_offsets") if pages.block_tables is None else "block_tables"
-        require_between("seq_lens", lens, 0, counts * page_size, f"what its pages in {holder} hold")
+        last = per_request(word("last_page_len"), pages.last_page_len, batch_size)
+        if not spans.shortest:  # engines pad with requests without pages, and any number here
+            last = last.masked_fill(spans.lens == 0, page_size)
+        require_between(word("last_page_len"), last, page_size, "the page size")
+        lens = _kv_lens(spans.lens, last, page_size)
+    if pages.block_tables is not None:
+        require_between("seq_lens", lens, width * page_size, "what a row of block_tables holds")
+    elif pages.seq_lens is not None:
+        require_between("seq_lens", lens, spans.lens * page_size, "what the request's pages hold")
     return spans, lens
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._paged import split_cache
 from ._batch_prefill import PrefillWrapper, mask_operands
 from ._buffers import graph_buffer
-from ._indices import Pages, longest_of, read_spans, require_agreement
+from ._indices import Pages, read_spans, require_agreement
 from ._planned import describe_paged_prefill
 from ._wrapper import WRAPPER, logit_options, returning_lse, wants_invariance
 
@@ -107,15 +107,13 @@ class BatchPrefillWithPagedKVCacheWrapper(PrefillWrapper):
         pages = Pages(
             paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, seq_lens, block_tables
         )
-        planned = planned._replace(batch_size=len(queries.lens))
+        planned = planned._replace(batch_size=queries.lens.numel())
         contents = self._read_pages(pages, planned)
         kv_lens = contents["kv_lens"]
         items = (prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len)
         contents |= mask_operands(queries, kv_lens, (custom_mask, packed_custom_mask), items)
         bounds = (max_token_per_sequence, uniform_q_len, max_sequence_kv)
-        self._commit_queries(
-            queries, planned, logits, contents, longest_of(kv_lens), non_blocking, bounds
-        )
+        self._commit_queries(queries, planned, logits, contents, kv_lens, non_blocking, bounds)
 
     def run(
         self,

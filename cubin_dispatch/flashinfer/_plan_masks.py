@@ -52,11 +52,11 @@ def item_operands(
     """The last request's row of `positions` need not be padded to `row_len`."""
     batch_size = len(kv_lens)
     prefixes = per_request("prefix_len_ptr", prefixes, batch_size)
-    require_between("prefix_len_ptr", prefixes, 0, kv_lens, "the request's KV length")
+    require_between("prefix_len_ptr", prefixes, kv_lens, "the request's KV length")
     name = "token_pos_in_items_ptr"
     flat = index_tensor(name, require_tensor(name, positions).flatten())
     if flat.dtype != torch.uint16:
-        require_between(name, per_request(name, flat), 0, (1 << 16) - 1, "what uint16 holds")
+        require_between(name, per_request(name, flat), (1 << 16) - 1, "what uint16 holds")
     row_len = integer("token_pos_in_items_len", row_len, least=0)
     if batch_size == 1:
         row_len = len(flat)
@@ -75,7 +75,7 @@ def item_operands(
 def block_rows_mask(mask: Tensor, offsets: Tensor) -> Tensor:
     """[blocks, R, C] as one row-major [R, its blocks * C] mask for each row of blocks, flat."""
     _, height, width = mask.shape
-    offsets = offsets.to(mask.device)
+    offsets = offsets.to(mask.device, torch.int64)
     first, end = int(offsets[0]), int(offsets[-1])
     counts, starts = offsets.diff(), offsets[:-1] - first
     count, start = (x.repeat_interleave(counts)[:, None] for x in (counts, starts))

@@ -90,7 +90,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
             wants_invariance(fixed_split_size, disable_split_kv),
         )
         queries = read_spans("qo_indptr", qo_indptr)
-        keys = read_spans("kv_indptr", kv_indptr, len(queries.lens))
+        keys = read_spans("kv_indptr", kv_indptr, queries.lens.numel())
         require_agreement("seq_lens_q", seq_lens_q, "qo_indptr", queries.lens)
         require_agreement("o_indptr", o_indptr, "qo_indptr", queries.offsets)
         require_agreement("seq_lens", seq_lens, "kv_indptr", keys.lens)
@@ -98,8 +98,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
         items = (prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len)
         masks = mask_operands(queries, keys.lens, (custom_mask, packed_custom_mask), items)
         self._commit_queries(
-            queries, planned._replace(batch_size=len(keys.lens), kv_rows=keys.end), logits,
-            {"kv_offsets": keys.offsets, **masks}, keys.longest, non_blocking,
+            queries, planned._replace(batch_size=keys.lens.numel(), kv_rows=keys.end), logits,
+            {"kv_offsets": keys.offsets, **masks}, keys.lens, non_blocking,
             (max_token_per_sequence, None, max_sequence_kv),
         )  # fmt: skip
 

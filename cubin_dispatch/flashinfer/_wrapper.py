@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._arguments import FLOAT_DTYPES, integer, one_of, require_tensor
-from .._call import SLOT, Dialect, Operands
+from .._call import SLOT, Dialect
 from .._dispatch import Describe, attend
 from .._errors import InvalidArgumentError, UnsupportedProblemError
 from .._paged import split_cache
 from ._buffers import Buffers
 from ._gpu import describe_gpu
-from ._indices import Pages, bound_of, dense_table, lens_on_host
+from ._indices import Pages, bound_of, dense_table, extremes, lens_on_host
 from ._planned import Planned
 from ._refusals import refuse_features, wants_alibi
 from ._scales import fold_scales
@@ -50,7 +50,6 @@ WRAPPER = Dialect(
 
 _BACKENDS = ("auto", "fa2", "fa3", "trtllm-gen", "cutlass")  # all the same here: the GPU decides
 _GRAPH_TABLE_TOKENS = 1 << 17  # a request's room in a dense table that can never grow
-_NO_OPERANDS = Operands(*(None,) * len(Operands._fields))
 _PER_HEAD = slice(SLOT["q_scale"], SLOT["v_scale"] + 1)
 _BLOCK_SCALES = slice(SLOT["key_scales"], SLOT["value_scales"] + 1)
 
@@ -67,7 +66,8 @@ def _dtype(name: str, value: Any) -> torch.dtype:
 
 def wants_invariance(fixed_split_size: Any, disable_split_kv: Any) -> bool:
     """Callers pin the splits to get bits that do not depend on the batch. vLLM's -1 means off."""
-    one_of("disable_split_kv", disable_split_kv, (False, True))
+    if disable_split_kv is not False:
+        one_of("disable_split_kv", disable_split_kv, (False, True))
     size = 0 if fixed_split_size is None else integer("fixed_split_size", fixed_split_size, -1)
     return size > 0 or bool(disable_split_kv)
 
@@ -146,6 +146,10 @@ class Wrapper:
     def end_forward(self) -> None:
         """Does nothing, as in FlashInfer: a plan holds until the next."""
 
+    def _size(self, field: str, value: Any) -> int:
+        is_plain = value.__class__ is int and value > 0
+        return value if is_plain else integer(self._dialect.word(field), value, least=1)
+
     def _begin_plan(
         self,
         sizes: tuple[Any, Any, Any, Any],
@@ -154,14 +158,13 @@ class Wrapper:
         batch_invariant: bool,
     ) -> Planned:
         """`sizes` and `dtypes` are in Planned's order. `page_size` is `...` for unpaged keys."""
-        word, (q, kv, o) = self._dialect.word, dtypes
+        q, kv, o = dtypes
         if sizes[3] is None:
             sizes = (*sizes[:3], sizes[2])
-        named = zip(map(word, Planned._fields), sizes, strict=False)
-        heads, kv_heads, qk, vo = (integer(name, size, least=1) for name, size in named)
+        heads, kv_heads, qk, vo = map(self._size, Planned._fields, sizes)
         return Planned(
             heads, kv_heads, qk, vo,
-            None if page_size is ... else integer(word("page_size"), page_size, least=1),
+            None if page_size is ... else self._size("page_size", page_size),
             _dtype("q_data_type", q),
             _dtype("kv_data_type", q if kv is None else kv),
             None if o is None else _dtype("o_data_type", o),
@@ -192,31 +195,36 @@ class Wrapper:
         logits: tuple[Any, ...],
         contents: Mapping[str, Tensor],
         max_q_len: int,
-        max_kv_len: int | None,
+        kv_lens: Tensor,
         non_blocking: Any,
         max_sequence_kv: Any = None,
     ) -> None:
         """Ends a plan. Until its last refusal is past, the earlier plan stands untouched."""
-        one_of("non_blocking", non_blocking, (False, True))
-        bound, table_width = bound_of("max_sequence_kv", max_sequence_kv, max_kv_len or 0), 0
+        if non_blocking is not True:
+            one_of("non_blocking", non_blocking, (False, True))
+        max_kv_len, table_width = None, 0
+        if max_sequence_kv is not None:
+            bound_of("max_sequence_kv", max_sequence_kv, extremes(kv_lens)[1])
         if self.is_cuda_graph_enabled:
             if planned.batch_size != self._graph_batch_size:
                 raise InvalidArgumentError(
                     f"With use_cuda_graph=True, the buffers are for {self._graph_batch_size} "
                     f"requests, but this plan has {planned.batch_size}. Pad it with empty ones."
                 )
-            table_width = -(-(bound or _GRAPH_TABLE_TOKENS) // (planned.page_size or 1))
+            table_width = -(-(max_sequence_kv or _GRAPH_TABLE_TOKENS) // (planned.page_size or 1))
             table_width = min(table_width, self._graph_table_entries)
-        if planned.is_hopper or self.is_cuda_graph_enabled:
-            max_kv_len = None  # Blackwell then picks a kernel for all that the table can hold
+        elif not planned.is_hopper:  # without it, Blackwell plans for all that the table can hold
+            max_kv_len = extremes(kv_lens)[1]
         held = self._buffers.store(contents, bool(non_blocking), table_width)
         if "dense_table" in held:
             held["page_table"] = held.pop("dense_table")
 
-        operands = _NO_OPERANDS._replace(**held, max_kv_len=max_kv_len)
-        self._indices = operands[SLOT["page_table"] : SLOT["sinks"]]
-        last = max(SLOT["max_kv_len"], *map(SLOT.__getitem__, held))  # each costs a run some time
-        self._rest = operands[SLOT["max_kv_len"] : last + 1]
+        operands: list[Any] = [None] * len(SLOT)
+        operands[last := SLOT["max_kv_len"]] = max_kv_len
+        for field, buffer in held.items():
+            operands[SLOT[field]], last = buffer, max(last, SLOT[field])
+        self._indices = tuple(operands[SLOT["page_table"] : SLOT["sinks"]])
+        self._rest = tuple(operands[SLOT["max_kv_len"] : last + 1])  # each costs a run some time
         self._planned = self._planned_for_tracing = tuple(planned)
         if self.is_cuda_graph_enabled:  # torch.compile records a graph for each value of a number
             self._planned_for_tracing = tuple(planned._replace(q_rows=0, kv_rows=0))

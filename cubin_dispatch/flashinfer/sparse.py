@@ -75,7 +75,7 @@ class BlockSparseAttentionWrapper(Wrapper):
         rows = -(-M // R)
         blocks = read_spans("indptr", indptr, rows)
         columns = per_request("indices", index_tensor("indices", indices)[: blocks.end])
-        require_between("indices", columns, 0, N // C - 1, "a column of blocks")
+        require_between("indices", columns, N // C - 1, "a column of blocks")
         pages = Pages(blocks.offsets, indices, torch.full_like(blocks.lens, C))
         planned = planned._replace(batch_size=rows, q_rows=M, kv_rows=N)
         contents = self._read_pages(pages, planned)
@@ -86,7 +86,7 @@ class BlockSparseAttentionWrapper(Wrapper):
             mask_sizes = q_offsets.diff() * blocks.lens * C
             contents |= custom_mask_operands(mask, packed_mask, mask_sizes, "packed_mask")
         contents["q_offsets"] = q_offsets
-        self._commit(planned, logits, contents, R, blocks.longest * C, non_blocking)
+        self._commit(planned, logits, contents, R, contents["kv_lens"], non_blocking)
 
     def run(
         self,
