@@ -11,6 +11,7 @@ from tests import prefill_calls
 from tests.cases import BF16, E4M3, FP16, Case
 from tests.mla_cases import SCALE, MlaCase, SparseMlaCase
 from tests.prefill_cases import PrefillCase
+from tests.wrapper_cases import WRAPPERS, Batch, Blocks, workspace
 
 LENS = [700, 33, 129]
 REQUESTS = [(70, 200), (1, 17), (33, 33)]
@@ -24,10 +25,6 @@ def listed(make):
 
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
-
-
-def workspace(device):
-    return torch.empty(32 << 20, dtype=torch.uint8, device=device)
 
 
 def op_call_of(call):
@@ -144,7 +141,8 @@ def sparse_mla(device):
 @listed
 def trtllm_mla(device):
     case = MlaCase(LENS, q_len=2, device=device)
-    return partial(case.through_trtllm, workspace(device), return_lse=True), case.compare
+    options = {"return_lse": True, "batch_invariant": True}
+    return partial(case.through_trtllm, workspace(device), **options), case.compare
 
 
 def _prefill(entry_point, page_size, options, device):
@@ -178,6 +176,29 @@ def single_prefill(device):
     case = PrefillCase([(50, 90)], page_size=None, device=device)
     call = partial(prefill_calls.single, case, causal=True, return_lse=True, k_scale=0.5)
     return call, partial(case.compare, k_scale=0.5)
+
+
+@listed
+def single_prefill_with_a_mask(device):
+    case = Batch("ragged", [(50, 90)], device=device)
+    (mask,) = masks = case.random_masks()
+    call = partial(prefill_calls.single, case, custom_mask=mask.to(device), return_lse=True)
+    return call, partial(case.compare, masks=masks)
+
+
+def _wrapper(kind, device):
+    case = Batch(kind, [(1, n) for n in LENS] if kind == "decode" else REQUESTS, device=device)
+    return partial(case.planned().run, *case.tensors, return_lse=True), case.compare
+
+
+CALLS |= {f"{kind} wrapper": partial(_wrapper, kind) for kind in WRAPPERS}
+
+
+@listed
+def block_sparse_wrapper(device):
+    case = Blocks(40, 64, 16, 16, device=device)
+    call = partial(case.planned().run, *case.tensors)
+    return call, partial(case.compare, masks=[case.whole_mask()])
 
 
 def _states(device):

@@ -7,10 +7,11 @@ from torch._dynamo.utils import counters
 import cubin_dispatch
 from cubin_dispatch import flashinfer
 from tests.cases import Case, int32, same_bits
-from tests.compile_cases import CALLS, as_tuple, opcheck, workspace
+from tests.compile_cases import CALLS, as_tuple, opcheck
 from tests.examples import run_examples
 from tests.mla_cases import SCALE, MlaCase
 from tests.prefill_cases import PrefillCase
+from tests.wrapper_cases import workspace
 
 
 @pytest.fixture(autouse=True)

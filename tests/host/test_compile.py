@@ -16,6 +16,7 @@ from tests.compile_cases import CALLS, REQUESTS, as_tuple, opcheck
 from tests.examples import ROOT
 from tests.prefill_cases import PrefillCase
 from tests.trtllm import calls as blackwell
+from tests.wrapper_cases import WRAPPERS, Batch, workspace
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +96,20 @@ def test_prefill_is_compiled_twice_at_most(name, launches):
         assert function(entry_point(case)).shape == case.query.shape
         assert launches[-1].params.max_q_len == 40 + 3 * step
     assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_wrappers_plans_of_any_size_share_compiled_code(kind, launches):
+    wrapper = WRAPPERS[kind](workspace("cpu"))
+    function, graphs = counting_graphs(wrapper.run)
+    for batch in range(3, 13):
+        case = Batch(
+            kind, [(1 if kind == "decode" else 7 * batch, 90 * batch)] * batch, device="cpu"
+        )
+        wrapper.plan(**case.plan_arguments())
+        function(*case.tensors)
+        assert launches[-1].params.batch_size == batch
+    assert len(graphs) <= 3  # the sizes of its own buffers first change when they are outgrown
 
 
 def test_the_number_of_tokens_may_depend_on_data(launches):
