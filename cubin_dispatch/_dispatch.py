@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -24,8 +23,8 @@ from ._launch import DERIVED_SLOT, Address, Bound, Number, Selection, TensorMap
 from ._pack import picker
 from ._patch import Patcher
 from ._plan import Binder, Target, load_launches, make_binder
-from ._problem import Operand, Phase, Problem
-from ._runtime import Probe, gpu_of, raw_stream
+from ._problem import Phase, Problem
+from ._runtime import Probe, allocator, gpu_of, raw_stream
 
 if TYPE_CHECKING:
     from ._driver import Gpu
@@ -142,11 +141,11 @@ class Prepared:
     """All that is settled once for one kind of call."""
 
     def __init__(self, problem: Problem, operands: Operands) -> None:
-        self._problem, self._device = problem, operands[0].device
+        query = operands[0]
         replacement = stand_in.get()
         probe = replacement if isinstance(replacement, Probe) else None
-        gpu = gpu_of(self._device) if replacement is None else None
-        target = probe.target(self._device) if probe else (gpu or replacement)
+        gpu = gpu_of(query.device) if replacement is None else None
+        target = probe.target(query.device) if probe else (gpu or replacement)
         family = family_for(target.device.arch)
         selection = family.select(problem, probe.device_of(target) if probe else target.device)
         if probe:
@@ -155,18 +154,15 @@ class Prepared:
 
         ignored = _ignored_slots(problem, selection)
         given = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and i not in ignored]
-        self._out_slot = problem.out.slot
-        query, out = problem.query, problem.out
-        self._out_is_like_query = (
-            type(operands[0]) is Tensor
-            and operands[0].is_contiguous()
-            and (operands[0].shape, query.dtype) == (problem.out_shape, out.dtype)
-        )
-        self._returned_lse = problem.lse if problem.returns_lse else problem.softmax_stats
-        results = (problem.out, self._returned_lse)
-        made = [result.slot for result in results if result and result.slot not in given]
+        out, lse = problem.out, problem.lse if problem.returns_lse else problem.softmax_stats
+        self._out_slot, self._returned_lse_slot = out.slot, lse.slot if lse else None
+        self._allocate = {
+            result.slot: allocator(query, shape, TORCH_DTYPES[result.dtype])
+            for result, shape in ((out, problem.out_shape), (lse, lse.shape if lse else ()))
+            if result and result.slot not in given
+        }
         numbers = _number_slots(selection)
-        slots = [*given, *made, *numbers, _STREAM]
+        slots = [*given, *self._allocate, *numbers, _STREAM]
         if probe:
             if probe.loads_kernels:
                 load_launches(
@@ -175,26 +171,20 @@ class Prepared:
                 probe.load_alternatives(selection, family, target)
             target = Recorder(target.device)
         self.bound = _make_look_up(problem, selection, operands, slots, family.bundle, target, gpu)
-        ordinal = self._device.index or 0
+        ordinal = query.device.index or 0
         self.current_stream = partial(raw_stream if gpu else _no_stream, ordinal)
         self.pick_numbers = picker(numbers)
         self.pick_tensors = picker(given)
         self.guard = make_guard(self.pick_tensors(operands))
 
-    def _allocate(self, result: Operand, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=TORCH_DTYPES[result.dtype], device=self._device)
-
     def launch(self, operands: Operands, tensors: tuple[Tensor, ...]) -> Any:
         """`tensors` is pick_tensors(operands). Returns `out`, or `(out, lse)`."""
         if (result := operands[self._out_slot]) is None:
-            if self._out_is_like_query:  # takes half the time
-                result = torch.empty_like(tensors[0])
-            else:
-                result = self._allocate(self._problem.out, self._problem.out_shape)
+            result = self._allocate[self._out_slot]()
             tensors += (result,)
-        if self._returned_lse:
-            if (lse := operands[self._returned_lse.slot]) is None:
-                lse = self._allocate(self._returned_lse, self._returned_lse.shape)
+        if (slot := self._returned_lse_slot) is not None:
+            if (lse := operands[slot]) is None:
+                lse = self._allocate[slot]()
                 tensors += (lse,)
             result = result, lse
         launch, _scratch = self.bound(

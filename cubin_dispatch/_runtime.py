@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,6 +31,19 @@ def _public_raw_stream(ordinal: int) -> int:
 raw_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", _public_raw_stream
 )
+
+
+def allocator(
+    beside: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
+) -> Callable[[], torch.Tensor]:
+    """Makes results as compiled code does where it can: in half the time, but not publicly."""
+    public = partial(torch.empty, shape, dtype=dtype, device=beside.device)
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    current_ordinal = getattr(torch._C, "_cuda_getDevice", None)
+    if not (beside.is_cuda and direct and current_ordinal):
+        return public
+    ordinal, strides = beside.device.index, torch.empty(shape, device="meta").stride()
+    return lambda: direct(shape, strides, dtype) if current_ordinal() == ordinal else public()
 
 
 def gpu_of(device: torch.device) -> "Gpu":

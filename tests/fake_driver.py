@@ -236,14 +236,8 @@ def install(patch):
         tensor.ordinal = torch.device(device).index or 0
         return tensor
 
-    def empty_like(other, true_empty_like=torch.empty_like, **options):
-        tensor = true_empty_like(other, **options)
-        tensor.ordinal = getattr(other, "ordinal", 0)
-        return tensor
-
     patch.setattr(torch.Tensor, "device", property(device), raising=False)
     patch.setattr(torch, "empty", empty)
-    patch.setattr(torch, "empty_like", empty_like)
     patch.setattr(torch.cuda, "is_available", lambda: True)
     patch.setattr(torch.cuda, "current_device", lambda: 0)
     patch.setattr(_driver, "cuda", fake)

@@ -195,3 +195,14 @@ def test_calls_do_not_wait_for_the_gpu_and_cost_the_same_at_any_batch():
         return statistics.median(samples)
 
     assert seconds_a_call(1024) < 3 * seconds_a_call(1)
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_allocated_results_are_ordinary_tensors(is_inference):
+    case = Case([70, 900])
+    with torch.inference_mode(is_inference):
+        out, lse = cubin_dispatch.decode(*case.args, return_lse=True)
+    case.compare(out, lse)
+    for result in (out, lse):
+        assert type(result) is torch.Tensor and result.is_contiguous()
+        assert (result.device, result.is_inference()) == (case.query.device, is_inference)
