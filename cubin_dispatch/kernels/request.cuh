@@ -18,17 +18,33 @@ struct Request {
   }
 };
 
-__device__ inline Request read_request(const KernelParams& p, int index, int kv_capacity) {
-  const int kv_len = load_coherent(p.kv_lens + index);
-  int q_start = index * p.max_q_len, q_len = p.max_q_len;
-  if (p.q_offsets) {
-    const int start = load_coherent(p.q_offsets + index);
-    const int end = load_coherent(p.q_offsets + index + 1);
-    q_start = min(max(start, 0), p.num_q_tokens);
-    q_len = min(max(end, q_start), p.num_q_tokens) - q_start;
+// As loaded. Apart from its checks, so that the loads of several requests can overlap.
+struct RawRequest {
+  int kv_len, q_start, q_end;
+
+  RawRequest() = default;
+
+  __device__ RawRequest(const KernelParams& p, int index)
+      : kv_len(load_coherent(p.kv_lens + index)), q_start(0), q_end(0) {
+    if (p.q_offsets) {
+      q_start = load_coherent(p.q_offsets + index);
+      q_end = load_coherent(p.q_offsets + index + 1);
+    }
   }
-  const bool corrupt = kv_len < 0 || kv_len > kv_capacity || q_len > p.max_q_len;
-  return {index, q_start, min(q_len, p.max_q_len), min(max(kv_len, 0), kv_capacity), corrupt};
+
+  __device__ Request checked(const KernelParams& p, int index, int kv_capacity) const {
+    int start = index * p.max_q_len, q_len = p.max_q_len;
+    if (p.q_offsets) {
+      start = min(max(q_start, 0), p.num_q_tokens);
+      q_len = min(max(q_end, start), p.num_q_tokens) - start;
+    }
+    const bool corrupt = kv_len < 0 || kv_len > kv_capacity || q_len > p.max_q_len;
+    return {index, start, min(q_len, p.max_q_len), min(max(kv_len, 0), kv_capacity), corrupt};
+  }
+};
+
+__device__ inline Request read_request(const KernelParams& p, int index, int kv_capacity) {
+  return RawRequest(p, index).checked(p, index, kv_capacity);
 }
 
 __device__ inline Request read_request(const KernelParams& p, int index) {

@@ -135,9 +135,19 @@ class SplitScheduler {
     Tally sum = {0, 0};
 #pragma unroll 1
     for (int done = 0; done < count; done += kBatch) {
+      RawRequest raw[kBatch];
+      int all_lens = 0;
 #pragma unroll
-      for (int i = done; i < done + kBatch; ++i) {
-        const int cost = units_of(read_clamped(first + i), i < count ? first + i : p.batch_size);
+      for (int i = 0; i < kBatch; ++i) {
+        raw[i] = {p, min(first + done + i, p.batch_size - 1)};
+        all_lens |= raw[i].kv_len;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        // Adds zero. Unless each use needs all the loads, ptxas waits for one before the next.
+        raw[i].kv_len += all_lens & p.batch_size >> 31;
+        const int index = done + i < count ? first + done + i : p.batch_size;
+        const int cost = units_of(raw[i].checked(p, index, p.kv_capacity), index);
         sum = {sum.units + cost, max(sum.longest, cost)};
       }
     }

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from .._abi.hopper import KEY, KernelParams
 from .._errors import UnsupportedProblemError
-from .._launch import Dim3, FieldValue, Kernel, LaunchSpec, Selection
-from .._problem import Device, Phase, Problem
+from .._launch import Dim3, FieldValue, Kernel, LaunchSpec, Selection, TensorMap
+from .._problem import Device, Operand, Phase, Problem
 from ._hopper_index import HEAD_DIM_STEP, HopperIndex
 from ._hopper_operands import (
     box_tokens_for,
@@ -114,10 +114,17 @@ def _loader_fields(problem: Problem, tiling: _Tiling) -> dict[str, FieldValue]:
     if not uses_tma(problem):
         return {"box_tokens_log2": -1}
     box_tokens = box_tokens_for(problem, tiling.tile_tokens)
+
+    def tensor_map(pool: Operand) -> TensorMap:
+        plain = pool_tensor_map(pool, tiling.head_dim, box_tokens)
+        # A row's lines come in separate loads. DRAM delivers them 0.4% faster in pairs.
+        has_pairs = pool.shape[-1] * pool.dtype.itemsize % (2 * _LINE_BYTES) == 0
+        return replace(plain, l2_promotion="L2_256B") if has_pairs else plain
+
     return {
         "box_tokens_log2": _log2(box_tokens),
-        "k_map": pool_tensor_map(problem.key, tiling.head_dim, box_tokens),
-        "v_map": pool_tensor_map(problem.value, tiling.head_dim, box_tokens),
+        "k_map": tensor_map(problem.key),
+        "v_map": tensor_map(problem.value),
         "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
     }
 

@@ -7,7 +7,7 @@ import torch
 
 from cubin_dispatch._masks import pack_bits
 from tests import raw_calls
-from tests.cases import int32
+from tests.cases import int32, same_bits
 from tests.prefill_cases import DTYPE_PAIRS, PrefillCase
 
 REQUESTS = [(1, 1), (0, 9), (37, 37), (3, 0), (130, 531), (700, 1001)]
@@ -110,3 +110,21 @@ def test_too_few_item_positions_give_nan():
     _, given = items(case, [10, 10], 5)
     out, _ = raw_calls.run(case, **given | {"item_positions": given["item_positions"][:, :49]})
     assert out[30:].isnan().all() and not out[:30].isnan().any()
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype"), DTYPE_PAIRS)
+@pytest.mark.parametrize("options", [{}, {"window_left": 1500}])
+def test_earlier_items_are_skipped_however_far_a_token_reaches(dtype, kv_dtype, options):
+    case = PrefillCase([(3000, 3000), (700, 2500)], dtype=dtype, kv_dtype=kv_dtype, head_dim=64)
+    masks, given = items(case, [200, 0], 20)
+    given["item_positions"][0, 2222 - 200] = 1400
+    masks[0][2222, 2222 - 1399 : 2223] = True
+    case.compare(*raw_calls.run(case, **given, **options), masks=masks, **options)
+
+
+def test_keys_of_earlier_items_are_not_read():
+    case = PrefillCase([(100, 3000)])
+    _, given = items(case, [200], 20)
+    want, _ = raw_calls.run(case, **given)
+    case.page_table[0, 20:170] = -1
+    assert same_bits(raw_calls.run(case, **given)[0], want)

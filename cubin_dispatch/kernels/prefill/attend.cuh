@@ -64,7 +64,7 @@ __device__ inline void attend(const KernelParams& p, const Work& work, Shared& s
                               MathRings& rings, const Turns& turns, int math_warp, RowState& rows,
                               Output& out) {
   int first_key = uniform(work.first_key);
-  const int last_key = first_key + (uniform(work.num_tiles) - 1) * kTileKeys;
+  const int last_key = work.past_gap(first_key + (uniform(work.num_tiles) - 1) * kTileKeys);
   const KeyRange plain = {uniform(work.plain.begin), uniform(work.plain.end)};
   const KeyRange live = {uniform(work.live.begin), uniform(work.live.end)};
   // Gathered tiles are ordinary writes, of which wgmma must be told.
@@ -109,6 +109,7 @@ __device__ inline void attend(const KernelParams& p, const Work& work, Shared& s
     multiply_values(previous, smem.values[values.slot], out);
     turns.pass();
     first_key += kTileKeys;
+    if (kHasCustomMask && first_key == uniform(work.gap_key)) first_key = work.past_gap(first_key);
     fetch_custom_mask(p, work, rows, math_warp, first_key);
     if constexpr (kOverlapsSoftmax) {
       wgmma_wait<1>();

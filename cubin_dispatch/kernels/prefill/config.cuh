@@ -52,7 +52,13 @@ struct Work {
   float logit_scale, out_scale;
   int corrupt;
   int prefix_len;
+  int gap_key, gap_keys;  // tiles from this key on lie so much further; multi-item scoring only
   int64_t mask_bit, mask_pitch;  // where the first token's row of mask_bits starts, and its length
+
+  // Where the tile is that would start at `key` without the gap.
+  __device__ int past_gap(int key) const {
+    return kHasCustomMask ? key + uniform(key >= gap_key ? gap_keys : 0) : key;
+  }
 
   // Makes the result NaN, and reads nothing for it.
   __device__ void spoil() {

@@ -54,6 +54,7 @@ __device__ inline void run_dispatcher(const KernelParams& p, Shared& smem) {
     Work& work = smem.work[queue.slot];
     const bool found = order.find(ticket, work);
     __syncwarp();
+    if (kHasCustomMask && found && p.prefix_lens) skip_earlier_items(p, work);
     if (leads) {
       if (!found) work.request = -1;
       barrier_arrive(queue.full());

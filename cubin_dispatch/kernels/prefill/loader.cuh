@@ -89,8 +89,9 @@ __device__ inline void run_loader(const KernelParams& p, Shared& smem, int warp)
     for (int tile = 0; tile < num_tiles + kValueLag && num_tiles > 0; ++tile) {
       if (tile == max(num_tiles - kTilesOfNotice, 0)) ask_for_work();
       const int first_key = start + tile * kTileKeys;
-      if (tile < num_tiles) keys.push(p, source, first_key);
-      if (tile >= kValueLag) values.push(p, source, first_key - kValueLag * kTileKeys);
+      if (tile < num_tiles) keys.push(p, source, work.past_gap(first_key));
+      if (tile >= kValueLag)
+        values.push(p, source, work.past_gap(first_key - kValueLag * kTileKeys));
     }
     queue.release_and_advance();
   }

@@ -54,6 +54,7 @@ __device__ inline void transpose_tile(const Raw& raw, Transposed& transposed, in
     const uint32_t from = shared_address(raw.bytes[0][chunk * kChunkRows]);
     const uint32_t to = shared_address(&transposed) + Transposed::offset_of(column, chunk * 16);
     constexpr int kSteps = kValueDim / 32, kBatch = kSteps < 4 ? kSteps : 4;
+    static_assert(kSteps % kBatch == 0 || !kTransposesValues);
 #pragma unroll
     for (int batch = 0; batch < kSteps; batch += kBatch) {
       uint4 m[kBatch];
