@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .._dispatch import attend
 from .._errors import UnsupportedProblemError
 from .arguments import checked, refuse_others
-from .launch import Logits, attend_pages, attend_sequences
+from .calls import Logits, over_pages, over_sequences
 
 _NO_WINDOW = 1  # as the cache spells it
 
@@ -56,15 +57,13 @@ def attend_continuous(
     # New tokens can overwrite slots of a sliding layer that they still see, so those are copied.
     if slides or not slots.numel():
         key, value = cache.update(key, value, layer, read_index, write_index)
-        out = attend_sequences(
-            query, key, value, cu_seq_lens_q, cu_seq_lens_k, max_seqlen_q, logits
-        )
-        return out[None], None
+        call = over_sequences(query, key, value, cu_seq_lens_q, cu_seq_lens_k, max_seqlen_q, logits)
+        return attend(*call)[None], None
     # With nothing to read, the cache only writes. Each slot is then a page, read where it lies.
     cache.update(key, value, layer, {group: slots[:0]}, write_index)
     key, value = cache.key_cache[place][:, :, None], cache.value_cache[place][:, :, None]
-    out = attend_pages(
+    call = over_pages(
         query, key, value, slots.int(), cu_seq_lens_k.diff(), cu_seq_lens_q, max_seqlen_q, logits,
         page_offsets=cu_seq_lens_k,
     )  # fmt: skip
-    return out[None], None
+    return attend(*call)[None], None

@@ -4,13 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .._dispatch import attend
 from .._errors import InvalidArgumentError, UnsupportedProblemError
 from .._masks import pack_bits
 from .arguments import checked, refuse_others, with_kernel_rows
-from .launch import Logits, attend_pages, attend_sequences
+from .calls import Call, Logits, over_pages, over_sequences
+from .growing import can_serve, over_growing_cache
 from .mask import Mask, Sizes
 from .other_masks import callers_mask, implied_mask
+from .repeat import repeat_of
 
 Packing = tuple[Tensor, Tensor]  # where each sequence's queries and keys begin
 
@@ -81,17 +85,20 @@ def _same_sequence_bits(packing: Packing, rows: int, length: int) -> Tensor:
     return pack_bits(queries[:, :, None] == keys[:, None, :])
 
 
-def _attend(
+def _call_for(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, packing: Packing | None, logits: Logits
-) -> Tensor:
+) -> Call:
+    if mask.tokens is not None and can_serve(query, key, value, logits):
+        return over_growing_cache(query, key, value, mask, mask.tokens, logits)
+    query = _tokens(query)
     (rows, q_len, _), bits, table = mask.sizes, mask.bits, mask.row_pages
     if mask.tokens is not None:
         key, value, table = _token_pages(key, value, mask, mask.tokens)
     elif packing is not None:
         if bits is None:
-            return attend_sequences(query, _tokens(key), _tokens(value), *packing, q_len, logits)
+            return over_sequences(query, _tokens(key), _tokens(value), *packing, q_len, logits)
         bits = bits & _same_sequence_bits(packing, rows, q_len)
-    return attend_pages(
+    return over_pages(
         query, key, value, table, mask.kv_lens, mask.q_offsets, q_len, logits, mask_bits=bits
     )
 
@@ -113,19 +120,30 @@ def attend_layer(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, head_dim], and returns [batch, tokens, heads, V's head_dim]."""
     refuse_others(others)
+    heads, settings = (query, key, value), (scaling, softcap)
+    can_repeat = (
+        not is_dynamo_compiling()
+        and type(attention_mask) is Mask
+        and s_aux is cu_seq_lens_q is cu_seq_lens_k is None
+    )
+    repeat = attention_mask.repeat if can_repeat else None
+    if repeat is not None and (out := repeat(query, key, value, settings)) is not None:
+        return out, None
+
     query, key, value, sinks = checked(query, key, value, s_aux)
-    rows, heads, q_len, width = query.shape
+    rows, num_heads, q_len, width = query.shape
     _, _, kv_len, value_width = value.shape
     sizes = rows, q_len, kv_len
     mask = _mask_for(module, attention_mask, sizes, query, is_causal, sliding_window)
     scale = width**-0.5 if scaling is None else scaling
     logits = Logits(scale, softcap, sinks, mask.causal, mask.window_left)
-    query = with_kernel_rows(_tokens(query))
-    key, value = with_kernel_rows(key), with_kernel_rows(value)
-
+    query, key, value = with_kernel_rows(query), with_kernel_rows(key), with_kernel_rows(value)
     packing = None if mask.sequence_offsets is None else (mask.sequence_offsets,) * 2
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         packing = _packing(cu_seq_lens_q, cu_seq_lens_k, sizes)
-    out = _attend(query, key, value, mask, packing, logits)
-    out = out.view(rows, q_len, heads, value.shape[3])
+
+    call = _call_for(query, key, value, mask, packing, logits)
+    out = attend(*call).view(rows, q_len, num_heads, value.shape[3])
+    if can_repeat:
+        attention_mask.repeat = repeat_of(call, heads, out, settings)
     return out if value.shape[3] == value_width else out[..., :value_width].contiguous(), None

@@ -51,13 +51,15 @@ class Mask:
         self.causal = causal
         self.window_left = window_left
         self.bits = bits  # uint8 [rows or 1, query tokens or 1, bytes], on top of the rest
-        self.tokens = tokens  # for one query token: [rows, keys], those that it sees first
+        self.tokens = tokens  # for one query token: [rows or 1, keys], those that it sees first
         self.sequence_offsets = sequence_offsets  # of sequences that are packed into the rows
         self.is_open = is_open  # hides nothing, so it fits any shape
-        self.counting = torch.arange(sizes[0] + 1, dtype=torch.int32, device=kv_lens.device)
-        self.row_pages = self.counting[:-1, None]
-        self.q_offsets = self.counting if sizes[1] == 1 else self.counting * sizes[1]
+        counting = torch.arange(sizes[0] + 1, dtype=torch.int32, device=kv_lens.device)
+        self.row_pages = counting[:-1, None]
+        self.q_offsets = counting if sizes[1] == 1 else counting * sizes[1]
+        self.repeat: Any = None  # of the latest layer's call
         self._token_tables: list[tuple[int, Tensor]] = []
+        self.tables_by_head_count: dict[int, tuple[Tensor, Tensor]] = {}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,7 +70,7 @@ class Mask:
         for pitch, table in self._token_tables:
             if pitch == row_pitch:
                 return table
-        table = torch.add(tokens, self.row_pages, alpha=row_pitch)
+        table = torch.add(tokens, self.row_pages, alpha=row_pitch).int()
         self._token_tables.append((row_pitch, table))
         return table
 
@@ -81,7 +83,7 @@ class Mask:
         moved = object.__new__(Mask)
         for name, value in vars(self).items():
             setattr(moved, name, value.to(device) if isinstance(value, Tensor) else value)
-        moved._token_tables = []
+        moved.repeat, moved._token_tables, moved.tables_by_head_count = None, [], {}
         return moved
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -108,4 +110,4 @@ def of_visible_keys(visible: Tensor) -> Mask:
     """
     rows, keys = visible.shape
     tokens = visible.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
-    return Mask((rows, 1, keys), visible.sum(1, dtype=torch.int32), tokens=tokens.int())
+    return Mask((rows, 1, keys), visible.sum(1, dtype=torch.int32), tokens=tokens)

@@ -21,6 +21,19 @@ def _hides_nothing(padding: Tensor, end: int | Tensor) -> bool:
     return not is_tracing(padding) and bool(padding.all() & (end <= padding.shape[1]))
 
 
+def _is_padding_alone(
+    pattern: Pattern, padding: Tensor, length: int | Tensor, kv_offset: int, kv_length: int
+) -> bool:
+    """Whether one query token sees all of K but its padding, as over a dynamic cache."""
+    return (
+        pattern.is_exact
+        and pattern.sequence_ids is None
+        and not isinstance(length, Tensor)
+        and length == kv_length == padding.shape[1] - kv_offset
+        and kv_length <= (pattern.window or kv_length)
+    )
+
+
 def _sequence_offsets(ids: Tensor) -> Tensor:
     """From [rows, tokens] of numbers that change where a sequence begins."""
     begins = (ids.diff(dim=1, prepend=ids[:, :1] - 1) != 0).flatten()
@@ -62,9 +75,13 @@ def build_mask(
         pattern, length = Pattern(is_exact=False), kv_length
     ids = pattern.sequence_ids
     if q_length == 1 and (padding is not None or ids is not None or not pattern.is_exact):
-        return of_visible_keys(evaluated()[:, 0])
+        if padding is None or not _is_padding_alone(pattern, padding, length, kv_offset, kv_length):
+            return of_visible_keys(evaluated()[:, 0])
+        return of_visible_keys(padding[:batch_size, kv_offset:].bool())
 
-    bits = sequence_offsets = None
+    bits = tokens = sequence_offsets = None
+    if q_length == 1 and pattern.causal and not isinstance(length, Tensor):
+        tokens = torch.arange(kv_length, device=device)[None]  # spares a plan for each length
     if not pattern.is_exact:
         bits = pack_bits(evaluated())
     elif ids is not None:
@@ -81,6 +98,7 @@ def build_mask(
         causal=pattern.causal,
         window_left=None if pattern.window is None else pattern.window - 1,
         bits=bits,
+        tokens=tokens,
         sequence_offsets=sequence_offsets,
         is_open=not pattern.causal and bits is None,
     )

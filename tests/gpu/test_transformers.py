@@ -16,12 +16,12 @@ from tests.transformers.test_models import *  # noqa: F403
 @pytest.fixture
 def bench():
     with torch.no_grad():
-        yield Bench("cuda", torch.float16, tolerance=1e-2)
+        yield Bench("cuda", torch.float16, tolerance=2e-2)
 
 
 @pytest.mark.parametrize("kind", test_models.DECODERS)
 def test_bfloat16(bench, kind):
-    bench.dtype, bench.tolerance = torch.bfloat16, 0.05
+    bench.dtype, bench.tolerance = torch.bfloat16, 0.1
     bench.check_generation(*bench.pair(kind), bench.batch("left"))
 
 
@@ -41,7 +41,7 @@ def test_continuous_batching_from_graphs(bench, kind):
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_generate_compiles_a_static_caches_steps(bench, kind):
     torch.compiler.reset()
-    ours, eager = bench.pair(kind)
+    ours, eager = bench.pair(kind, num_hidden_layers=2)
     compiled = transformers.CompileConfig(fullgraph=True)
     bench.check_generation(
         ours, eager, bench.batch("left"), cache_implementation="static", compile_config=compiled

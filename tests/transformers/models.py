@@ -16,7 +16,7 @@ _DECODER = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 64,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 4,  # so that each kind of layer comes again
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 64,
@@ -45,7 +45,7 @@ CONFIGS = {
     "llama4_text": {
         **_DECODER,
         "attention_chunk_size": WINDOW,
-        "no_rope_layers": [1, 0],
+        "no_rope_layers": [1, 0, 1, 0],
         "moe_layers": [],
         "intermediate_size_mlp": 64,
     },

@@ -11,22 +11,31 @@ import cubin_dispatch
 from cubin_dispatch import _dispatch, _reference
 from cubin_dispatch._call import Operands, Options
 from cubin_dispatch._compile import ops
-from cubin_dispatch._decode_problem import describe_decode
-from cubin_dispatch._transformers import arguments, launch
+from cubin_dispatch._problem import Phase
+from cubin_dispatch._transformers import arguments, continuous, layer
+
+_INPUTS = ("query", "key", "value")
+
+
+def _as_described(tensor, operand):
+    """The memory that a kernel would read, without pages that lie past the tensor's storage."""
+    room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
+    count = min(operand.shape[0], -(-room // (operand.strides[0] or 1)))
+    return tensor.as_strided((count, *operand.shape[1:]), operand.strides)
 
 
 def _as_bfloat16(operands):
     def converted(x):
         return torch.empty_strided(x.shape, x.stride(), dtype=torch.bfloat16)
 
-    heads = {name: getattr(operands, name) for name in ("query", "key", "value", "out")}
+    heads = {name: getattr(operands, name) for name in (*_INPUTS, "out")}
     return operands._replace(**{name: converted(x) for name, x in heads.items() if x is not None})
 
 
 def _keys_and_values(given, request):
     if given.page_table is None:
         rows = slice(*given.kv_offsets[request : request + 2].tolist())
-        return given.key[rows], given.value[rows]
+        return (pool[0, :, rows].transpose(0, 1) for pool in (given.key, given.value))
     if given.page_offsets is None:
         pages = given.page_table[request]
     else:
@@ -66,7 +75,11 @@ def install(patch):
         options, given = Options(*options), Operands(*operands)
         with cubin_dispatch.dry_run():
             _dispatch.attend(describe, options, _as_bfloat16(given))
-        calls.append(("decode" if describe is describe_decode else "prefill", given))
+        problem = describe(options, _as_bfloat16(given))
+        calls.append(("decode" if problem.phase == Phase.DECODE else "prefill", given))
+        given = given._replace(
+            **{x: _as_described(getattr(given, x), getattr(problem, x)) for x in _INPUTS}
+        )
         query, out = given.query, given.out
         if out is None:
             out = query.new_full((*query.shape[:2], given.value.shape[-1]), math.nan)
@@ -83,7 +96,8 @@ def install(patch):
             )  # fmt: skip
         return out
 
-    patch.setattr(launch, "attend", attend)
+    patch.setattr(layer, "attend", attend)
+    patch.setattr(continuous, "attend", attend)
     patch.setattr(ops, "attend_eagerly", attend)
     patch.setattr(arguments, "_DTYPES", (*arguments._DTYPES, torch.float32))
     return calls

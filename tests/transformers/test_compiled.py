@@ -21,13 +21,16 @@ def test_generate_does_not_compile_each_step(bench, backend, kind, graphs):
     config._compile_all_devices = True
     batch = bench.batch("left", length=4)
     bench.check_generation(
-        *bench.pair(kind), batch, cache_implementation="static", compile_config=config
+        *bench.pair(kind, num_hidden_layers=2),
+        batch,
+        cache_implementation="static",
+        compile_config=config,
     )
     assert backend.frame_count == graphs
 
 
 def test_a_forward_pass_with_its_masks_is_one_graph_for_any_length(bench, backend):
-    ours, eager = bench.pair("gemma2")
+    ours, eager = bench.pair("gemma2", num_hidden_layers=2)
     compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=True)
     for length, stance in ((41, "default"), (45, "fail_on_recompile"), (51, "fail_on_recompile")):
         batch = {**bench.batch("left", length), "use_cache": False}

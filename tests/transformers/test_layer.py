@@ -9,13 +9,21 @@ from hypothesis import strategies as st
 from transformers import masking_utils
 
 import cubin_dispatch
-from cubin_dispatch import InvalidArgumentError, UnsupportedProblemError
+from cubin_dispatch import InvalidArgumentError, UnsupportedProblemError, _dispatch
 from cubin_dispatch._transformers import other_masks
 from cubin_dispatch._transformers.layer import attend_layer
 from cubin_dispatch._transformers.mask_builder import build_mask
 
 CAUSAL = SimpleNamespace(is_causal=True)
 shares_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@pytest.fixture
+def gpu(driver, monkeypatch):
+    arange = torch.arange
+    monkeypatch.setattr(torch, "arange", lambda end, device, **options: arange(end, **options))
+    with torch.no_grad():
+        yield driver
 
 
 def heads(rows=2, q_len=5, kv_len=5, dtype=torch.float32):
@@ -94,12 +102,50 @@ def test_generation_decodes_from_the_cache_where_it_lies(bench, calls, cache, pa
         **bench.batch(padding, 40), max_new_tokens=2, cache_implementation=cache,
         return_dict_in_generate=True,
     ).past_key_values  # fmt: skip
-    assert [kernel for kernel, _ in calls] == ["prefill", "prefill", "decode", "decode"]
+    assert [kernel for kernel, _ in calls] == ["prefill"] * 4 + ["decode"] * 4
     assert (calls[0][1].mask_bits is None) == (padding == "none")
-    first, second = (operands for _, operands in calls[2:])
+    first, second = (operands for _, operands in calls[4:6])
     assert first.page_table is second.page_table
     assert second.key.data_ptr() == past.layers[1].keys.data_ptr()
     assert second.value.data_ptr() == past.layers[1].values.data_ptr()
+
+
+@pytest.mark.parametrize("padding", [None, 0.7])
+def test_a_growing_cache_is_planned_again_only_when_it_has_doubled(gpu, padding):
+    for kv_len in range(250, 270):
+        kept = padding and torch.rand(2, kv_len) < padding
+        mask = build_mask(2, 1, kv_len, kv_len - 1, attention_mask=kept)
+        attend_layer(CAUSAL, *heads(2, 1, kv_len, torch.bfloat16), mask)
+    assert len(gpu.launches) == 20 and len(_dispatch._by_kind) == 2
+
+
+@pytest.mark.parametrize("q_len", [1, 3, 50])
+def test_a_later_layer_launches_what_it_would_have_as_the_first(gpu, q_len):
+    def launched(tensors, **options):
+        out, _ = attend_layer(CAUSAL, *tensors, mask, **options)
+        assert out.shape == (2, q_len, 4, 16) and gpu.launches[-1].params.out == out.data_ptr()
+        params = gpu.launches[-1].params
+        params.out = 0
+        return bytes(params)
+
+    def layer():
+        query, key, value = heads(2, q_len, 60, torch.bfloat16)
+        return query.transpose(1, 2).contiguous().transpose(1, 2), key, value
+
+    mask = build_mask(2, q_len, 60, 60 - q_len)
+    first, second = layer(), layer()
+    launched(first)
+    repeat, repeated = mask.repeat, launched(second)
+    assert repeat is not None and mask.repeat is repeat
+    mask.repeat = None
+    assert launched(second) == repeated != launched(first)
+
+    for change in ({"scaling": 0.5}, {"softcap": 9.0}, {"s_aux": torch.zeros(4)}):
+        assert launched(second) != launched(second, **change)
+    with pytest.raises(InvalidArgumentError, match="was built for"):
+        attend_layer(CAUSAL, *heads(2, q_len, 61, torch.bfloat16), mask)
+    with torch.enable_grad(), pytest.raises(UnsupportedProblemError, match="gradients"):
+        attend_layer(CAUSAL, *(x.requires_grad_() for x in second), mask)
 
 
 def test_windows_and_packing_need_no_dense_mask(bench, calls):

@@ -112,8 +112,8 @@ def median_seconds(model: Any, steps: dict[str, Step], repeats: int) -> dict[str
     """The first round warms up, and checks the logits."""
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     logits = {}
-    for _ in range(1 + repeats):
-        for name, step in steps.items():
+    for turn in range(1 + repeats):
+        for name, step in [*steps.items()][:: -1 if turn % 2 else 1]:
             with using(model, name):
                 torch.cuda.synchronize()
                 start = time.perf_counter()
@@ -136,6 +136,7 @@ def measure(model: Any, workload: Workload, prefills: int, steps: int) -> Iterat
     shape = workload.rows, workload.length + 2 * steps + 8
     ids = torch.randint(model.config.vocab_size, shape, device=model.device)
     talks = {name: Conversation(model, workload, ids) for name in IMPLEMENTATIONS}
+    prefills *= max(1, 4096 // (workload.rows * workload.length))  # brief ones vary more
     seconds = median_seconds(model, {name: x.prefill for name, x in talks.items()}, prefills)
     yield row("Prefill", workload, int(workload.mask(0, model.device).sum()), seconds)
     seconds = median_seconds(model, {name: x.decode for name, x in talks.items()}, steps)

@@ -1,4 +1,4 @@
-"""The three kinds of call that a layer makes. Queries are [tokens, heads, head_dim]."""
+"""Builds a layer's calls, as `attend` takes them. Queries are [tokens, heads, head_dim]."""
 
 from typing import Any, NamedTuple
 
@@ -7,19 +7,20 @@ from torch import Tensor
 
 from .._call import Dialect, Operands, Options
 from .._decode_problem import describe_decode
-from .._dispatch import attend
+from .._dispatch import Describe
 from .._prefill_problem import describe_prefill, describe_ragged
 
-_DECODE = Dialect(
-    {
-        "softmax_scale": "scaling",
-        "soft_cap": "softcap",
-        "sinks": "s_aux",
-        "mask_bits": "attention_mask",
-        "q_offsets": "cu_seq_lens_q",
-        "kv_offsets": "cu_seq_lens_k",
-    }
-)
+Call = tuple[Describe, tuple[Any, ...], tuple[Any, ...]]
+
+SPELLING = {
+    "softmax_scale": "scaling",
+    "soft_cap": "softcap",
+    "sinks": "s_aux",
+    "mask_bits": "attention_mask",
+    "q_offsets": "cu_seq_lens_q",
+    "kv_offsets": "cu_seq_lens_k",
+}
+_DECODE = Dialect(SPELLING)
 _PREFILL = _DECODE.respelled()
 _RAGGED = _DECODE.respelled()
 
@@ -42,7 +43,7 @@ def _options(dialect: Dialect, layout: str, q_len: int, logits: Logits) -> tuple
     )
 
 
-def attend_pages(
+def over_pages(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -54,7 +55,7 @@ def attend_pages(
     *,
     mask_bits: Tensor | None = None,
     page_offsets: Tensor | None = None,
-) -> Tensor:
+) -> Call:
     """K and V are [pages, KV heads, page size, head_dim].
 
     Every request has `q_len` tokens, unless there are `page_offsets`.
@@ -70,11 +71,10 @@ def attend_pages(
         1.0, page_offsets=page_offsets, mask_bits=mask_bits,
     )  # fmt: skip
     options = _options(_DECODE if decodes else _PREFILL, "HND", q_len, logits)
-    out: Tensor = attend(describe_decode if decodes else describe_prefill, options, operands)
-    return out
+    return describe_decode if decodes else describe_prefill, options, operands
 
 
-def attend_sequences(
+def over_sequences(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -82,14 +82,13 @@ def attend_sequences(
     kv_offsets: Tensor,
     max_q_len: int,
     logits: Logits,
-) -> Tensor:
+) -> Call:
     """K and V are [tokens, KV heads, head_dim]."""
     operands = Operands(
         query, key, value, _zeros(query, value), None, None, None, None, q_offsets, logits.sinks,
         None, logits.scale, 1.0, kv_offsets=kv_offsets,
     )  # fmt: skip
-    out: Tensor = attend(describe_ragged, _options(_RAGGED, "NHD", max_q_len, logits), operands)
-    return out
+    return describe_ragged, _options(_RAGGED, "NHD", max_q_len, logits), operands
 
 
 def _zeros(query: Tensor, value: Tensor) -> Tensor:
