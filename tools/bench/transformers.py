@@ -151,7 +151,7 @@ def measure(model: Any, workload: Workload, prefills: int, steps: int) -> Iterat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefills", type=int, default=1, help="timed passes over each prompt")
-    parser.add_argument("--steps", type=int, default=12, help="timed decode steps, 2 or more")
+    parser.add_argument("--steps", type=int, default=8, help="timed decode steps, 2 or more")
     arguments = parser.parse_args()
     if arguments.prefills < 1 or arguments.steps < 2:
         parser.error("at least 1 prefill and 2 steps are needed")
