@@ -6,11 +6,12 @@ import time
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from tools.bench import gpu_trials, host_trials, measuring, selecting, shapes, tables
+from tools.bench import gpu_trials, host_trials, measuring, selecting, shapes, tables, timing
 from tools.bench.inputs import Inputs
 from tools.bench.measuring import Trial
 from tools.bench.results import Measurement, is_ours
@@ -53,7 +54,7 @@ def shrunk(workload):
 
 def test_each_of_our_timed_calls_launches(on_the_fake_driver, monkeypatch):
     monkeypatch.setattr("tools.bench.workloads.MAX_CACHE_COPIES", 1)
-    monkeypatch.setattr(gpu_trials.timing, "gpu_microseconds", lambda *_: 1.0)
+    monkeypatch.setattr(timing, "gpu_microseconds", lambda *_: 1.0)
     for name in ("REFERENCE", "VARIED", "EXTRA"):
         monkeypatch.setattr(gpu_trials, name, tuple(map(shrunk, getattr(shapes, name))))
     rows = run_ours(gpu_trials.trials(), on_the_fake_driver)
@@ -70,6 +71,16 @@ def test_each_call_timed_on_the_host_launches_and_has_a_label(on_the_fake_driver
     rows = run_ours(host_trials.trials(), on_the_fake_driver)
     labelled = {(group, name) for group, labels in tables.HOST_LABELS.items() for name in labels}
     assert {(row.workload, row.implementation) for row in rows} == labelled
+
+
+def test_the_gpu_rests_in_proportion_to_its_work(monkeypatch):
+    cuda, sleeps = MagicMock(), []
+    cuda.Event().elapsed_time.return_value = 6.0  # milliseconds for a replay of two calls
+    monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(sleep=sleeps.append))
+    assert timing.gpu_microseconds((int, [(), ()]), rest=4) == pytest.approx(3000)
+    worked = cuda.CUDAGraph().replay.call_count * 6e-3
+    assert sum(sleeps[1:]) == pytest.approx(4 * worked)
 
 
 def test_no_two_trials_have_one_name():

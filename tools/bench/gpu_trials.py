@@ -10,8 +10,9 @@ from tools.bench.results import OURS, OURS_INVARIANT, OURS_NO_PDL, OURS_WRAPPER
 from tools.bench.shapes import EXTRA, REFERENCE, VARIED
 from tools.bench.workloads import Workload
 
-# Prefill runs at the power limit, so what ran just before matters more than for decode.
-PREFILL_COOL_DOWN_SECONDS = 0.5
+# After about 50 ms of prefill an H100 lowers its clocks, which then swing for hundreds more.
+# Short bursts with rests between them stay clear of that, and repeat to about 0.2%.
+PREFILL_REST = 4
 
 PEERS: dict[str, dict[str, Prepare]] = {
     "decode": {
@@ -59,7 +60,7 @@ def _peers(workload: Workload) -> dict[str, Prepare]:
 def _clock(inputs: Inputs, call: Call) -> float:
     step = (call, [(inputs.query, cache) for cache in inputs.caches])
     if inputs.workload.kind == "prefill":
-        return timing.gpu_microseconds(step, PREFILL_COOL_DOWN_SECONDS)
+        return timing.gpu_microseconds(step, PREFILL_REST)
     return timing.gpu_microseconds(step)
 
 

@@ -15,14 +15,17 @@ COOL_DOWN_SECONDS = 0.15
 Step = tuple[Callable[..., object], Sequence[tuple[Any, ...]]]
 
 
-def gpu_microseconds(step: Step, cool_down: float = COOL_DOWN_SECONDS) -> float:
-    """Median time per call, over replays of a graph of the step."""
+def gpu_microseconds(step: Step, rest: float = 0) -> float:
+    """Median time per call, over replays of a graph of the step.
+
+    After each sample the GPU idles for `rest` times as long as it worked.
+    """
     function, calls = step
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for arguments in calls:
             function(*arguments)
-    time.sleep(cool_down)
+    time.sleep(COOL_DOWN_SECONDS)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     samples = []
     for _ in range(NUM_GPU_SAMPLES):
@@ -32,7 +35,9 @@ def gpu_microseconds(step: Step, cool_down: float = COOL_DOWN_SECONDS) -> float:
         graph.replay()
         end.record()
         end.synchronize()
-        samples.append(start.elapsed_time(end) * 1e3 / len(calls))
+        replay_seconds = start.elapsed_time(end) / 1e3
+        samples.append(replay_seconds * 1e6 / len(calls))
+        time.sleep(rest * 2 * replay_seconds)
     return float(statistics.median(samples))
 
 

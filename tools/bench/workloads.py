@@ -64,6 +64,8 @@ class Workload:
 
     @property
     def num_cache_copies(self) -> int:
+        if self.kind == "prefill":  # one call sweeps L2, and more would lengthen the timed burst
+            return 2
         return min(MAX_CACHE_COPIES, max(2, ROTATION_BYTES // self.kv_bytes))
 
     @property
