@@ -22,18 +22,21 @@ from tests.wrapper_cases import WRAPPERS, Batch, workspace
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     """A dry run, in which results are filled with a number that depends on the query."""
-    launch = _dispatch.Prepared.launch
 
-    def launch_and_fill(self, operands, tensors):
-        number = operands[0].detach().float().nan_to_num(0, 0, 0).clamp(-9, 9).sum() / 4096
-        result = launch(self, operands, tensors)
-        lse = self._problem.lse
-        for tensor in (*as_tuple(result), operands[lse.slot] if lse else None):
-            if tensor is not None:
-                tensor.copy_(number)
-        return result
+    class Filling(_dispatch.Prepared):
+        def __init__(self, problem, operands):
+            super().__init__(problem, operands)
+            self.lse_slot = problem.lse and problem.lse.slot
 
-    monkeypatch.setattr(_dispatch.Prepared, "launch", launch_and_fill)
+        def launch(self, operands, tensors):
+            number = operands[0].detach().float().nan_to_num(0, 0, 0).clamp(-9, 9).sum() / 4096
+            result = super().launch(operands, tensors)
+            for tensor in (*as_tuple(result), self.lse_slot and operands[self.lse_slot]):
+                if tensor is not None:
+                    tensor.copy_(number)
+            return result
+
+    monkeypatch.setattr(_dispatch, "Prepared", Filling)
     torch.compiler.reset()
     with cubin_dispatch.dry_run() as launches:
         yield launches
