@@ -55,10 +55,12 @@ def shrunk(workload):
 def test_each_of_our_timed_calls_launches(on_the_fake_driver, monkeypatch):
     monkeypatch.setattr("tools.bench.workloads.MAX_CACHE_COPIES", 1)
     monkeypatch.setattr(timing, "gpu_microseconds", lambda *_: 1.0)
+    monkeypatch.setattr(timing, "sustained_microseconds", lambda *_: 2.0)
     for name in ("REFERENCE", "VARIED", "EXTRA"):
         monkeypatch.setattr(gpu_trials, name, tuple(map(shrunk, getattr(shapes, name))))
     rows = run_ours(gpu_trials.trials(), on_the_fake_driver)
-    assert len({row.workload for row in rows}) == len(
+    assert sum(row.microseconds == 2.0 for row in rows) == 6
+    assert len({row.workload.removeprefix("sustained-") for row in rows}) == len(
         shapes.REFERENCE + shapes.VARIED + shapes.EXTRA
     )
 

@@ -1,6 +1,7 @@
 """Which implementations are timed on the GPU, on which workloads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from tools.bench import ours, peers, timing
@@ -51,7 +52,9 @@ def _ours(workload: Workload) -> dict[str, Prepare]:
 def _peers(workload: Workload) -> dict[str, Prepare]:
     """An extra shape gets the peers that serve it with the reference workloads' kernels."""
     every = PEERS[workload.kind]
-    has_odd_pages = workload.page_size and workload.page_size.bit_count() > 1
+    has_odd_pages = workload.page_size and (
+        workload.page_size == 1 or workload.page_size.bit_count() > 1
+    )
     if workload in REFERENCE or workload.kind == "mla" or workload.masked or has_odd_pages:
         return every
     return {"cudnn": peers.cudnn} if workload.kind == "prefill" else {}
@@ -59,6 +62,8 @@ def _peers(workload: Workload) -> dict[str, Prepare]:
 
 def _clock(inputs: Inputs, call: Call) -> float:
     step = (call, [(inputs.query, cache) for cache in inputs.caches])
+    if inputs.workload.name.startswith("sustained-"):
+        return timing.sustained_microseconds(step)
     if inputs.workload.kind == "prefill":
         return timing.gpu_microseconds(step, PREFILL_REST)
     return timing.gpu_microseconds(step)
@@ -72,3 +77,12 @@ def trials() -> Iterator[Trial]:
         yield from trials_on(
             workload, implementations, _clock, num_caches=workload.num_cache_copies
         )
+    # These come last, since they leave the card hot.
+    contenders = {OURS: ours.native, **PEERS["prefill"]}
+    del contenders["flashinfer-fa2"]
+    for workload in REFERENCE:
+        if workload.kind == "prefill":
+            sustained = replace(workload, name=f"sustained-{workload.name}")
+            yield from trials_on(
+                sustained, contenders, _clock, num_caches=workload.num_cache_copies
+            )

@@ -50,9 +50,13 @@ HOST_COUNTERPARTS = {
 }
 
 
+SUSTAINED = "sustained-prefill"
+
+
 def sections(results: Results) -> dict[str, str]:
     """The text that this run has figures for, by the name of its marker in the docs."""
     groups = [group for kind in KINDS for group in (kind, f"extra-{kind}")]
+    groups.append(SUSTAINED)
     texts = {
         "setup": setup(results),
         "summary": summary_table(results),
@@ -75,7 +79,7 @@ def setup(results: Results) -> str:
 
 def summary_table(results: Results) -> str:
     rows = []
-    for kind, title in KINDS.items():
+    for kind, title in {**KINDS, SUSTAINED: "Prefill, at the power limit"}.items():
         workloads = results.workloads(kind)
         if geomean := results.geomean_speedup(workloads):
             speedups = [results.speedup(workload) for workload in workloads]
@@ -109,7 +113,7 @@ def speed_table(results: Results, group: str) -> str:
 
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     rows = list(zip(*columns.values(), strict=True))
-    if group in KINDS and any(means.values()):
+    if group in (*KINDS, SUSTAINED) and any(means.values()):
         means["Workload"] = "**Geometric mean**"
         rows.append([means.get(header, "") for header in columns])
     return _markdown(list(columns), rows)
