@@ -52,20 +52,10 @@ class Fetch {
   const Source& from;
   const int warp;
 
-  __device__ int slot_of(int key) const {
-    return p.page_table ? slot_number(p, key) : from.kv_start + key;
-  }
-
   __device__ int page_of(int key, bool is_live) const {
     const int32_t* entries = from.table + (kIsValue ? p.table_v_offset : 0);
     const uint32_t number = page_number(p, key);
     return p.page_table && is_live ? entries[number] : 0;
-  }
-
-  __device__ bool check(int page) const {
-    const bool exists = static_cast<uint32_t>(page) < p.num_pages;
-    if (!exists) *from.corrupt = 1;
-    return exists;
   }
 
   __device__ void load_box(Tile& tile, int row, int slot, int page, Barrier& full) const {
@@ -102,7 +92,7 @@ class Fetch {
     const int page = page_of(key, row < kTileKeys && from.live.overlaps(key, p.box_tokens));
     const int slot = slot_number(p, key);
     ring.wait_until_free();
-    check(page);
+    if (static_cast<uint32_t>(page) >= p.num_pages) *from.corrupt = 1;
     __syncwarp();
     if (lane_index() == 0) barrier_arrive_expecting(ring.full(), leads() ? sizeof(tile.bytes) : 0);
     if (row < kTileKeys && (box & (cluster_size() - 1)) == cluster_rank()) {
@@ -111,44 +101,57 @@ class Fetch {
     __syncwarp();
   }
 
-  // A round is two chunks, with one row's page in each lane.
+  // The lanes that copy a row together each know where one of their rows is: a round is two chunks.
+  static constexpr int kRowLanes = Tile::kPanelBytes / 16, kStepRows = 32 / kRowLanes;
+  static constexpr int kChunkSteps = kChunkRows / kStepRows;
+  static constexpr int kWarpChunks = (kChunks + kLoaderWarps - 1) / kLoaderWarps;
+  static constexpr int kRounds = (kWarpChunks + 1) / 2;
+
+  // The address of this lane's row of a round; negative for one that is to be zeros.
+  __device__ int64_t locate_row(int first_key, int round) const {
+    const int step = lane_index() % kRowLanes;
+    const int chunk = warp + (2 * round + step / kChunkSteps) * kLoaderWarps;
+    const int key =
+        first_key + chunk * kChunkRows + step % kChunkSteps * kStepRows + lane_index() / kRowLanes;
+    const bool is_live = chunk < kChunks && from.live.contains(key);
+    const uint32_t page = page_of(key, is_live);
+    const uint32_t slot = slot_number(p, key) + (p.page_table ? 0 : from.kv_start);
+    const uint8_t* row = kIsValue ? p.value + from.kv_head * p.v_head_bytes +
+                                        page * p.v_page_bytes + slot * p.v_token_bytes
+                                  : p.key + from.kv_head * p.k_head_bytes + page * p.k_page_bytes +
+                                        slot * p.k_token_bytes;
+    const bool exists = page < p.num_pages;
+    if (is_live && !exists) *from.corrupt = 1;
+    return is_live && exists ? reinterpret_cast<int64_t>(row) : -int64_t{sizeof(Tile)};
+  }
+
+  // Bound by the loaders' instructions, so every address is a register plus a constant.
   template <class Cursor>
   __device__ void gather(int first_key, Tile& tile, const Cursor& ring) const {
-    constexpr int kLanesPerRow = Tile::kPanelBytes / 16, kRowsPerStep = 32 / kLanesPerRow;
-    const auto key_of_lane = [&](int chunk) {
-      return first_key + (chunk + lane_index() / 16 * kLoaderWarps) * kChunkRows +
-             lane_index() % 16;
-    };
-    const auto is_live = [&](int key) {
-      return key < first_key + kTileKeys && from.live.contains(key);
-    };
-    int page = page_of(key_of_lane(warp), is_live(key_of_lane(warp)));
-    const int width = (kIsValue ? p.head_dim_v : p.head_dim_qk) * kKvBytes;
-    const int byte = lane_index() % kLanesPerRow * 16;
-    const uint8_t* pool = (kIsValue ? p.value + from.kv_head * p.v_head_bytes
-                                    : p.key + from.kv_head * p.k_head_bytes) +
-                          byte;
+    int64_t rows[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) rows[round] = locate_row(first_key, round);
+    const int byte = lane_index() % kRowLanes * 16;
+    const int room = (kIsValue ? p.head_dim_v : p.head_dim_qk) * kKvBytes - byte;
+    const uint32_t first = shared_address(tile.bytes[0][warp * kChunkRows]) +
+                           Tile::offset_of(lane_index() / kRowLanes, byte);
     ring.wait_until_free();
-#pragma unroll 1
-    for (int chunk = warp; chunk < kChunks; chunk += 2 * kLoaderWarps) {
-      const int key = key_of_lane(chunk), next_key = key_of_lane(chunk + 2 * kLoaderWarps);
-      int64_t offset = kIsValue ? page * p.v_page_bytes + slot_of(key) * p.v_token_bytes
-                                : page * p.k_page_bytes + slot_of(key) * p.k_token_bytes;
-      if (!is_live(key) || !check(page)) offset = -16;
-      page = page_of(next_key, is_live(next_key));
-#pragma unroll 1
-      for (int half = 0; half < 2 && chunk + half * kLoaderWarps < kChunks; ++half) {
 #pragma unroll
-        for (int step = 0; step < kChunkRows / kRowsPerStep; ++step) {
-          const int row = step * kRowsPerStep + lane_index() / kLanesPerRow;
-          const int64_t source = __shfl_sync(kAllLanes, offset, half * 16 + row);
-          const uint32_t to = shared_address(tile.bytes[0][(chunk + half * kLoaderWarps) * 16]);
+    for (int i = 0; i < kWarpChunks; ++i) {
+      if (i == kWarpChunks - 1 && warp + i * kLoaderWarps >= kChunks) break;
 #pragma unroll
-          for (int panel = 0; panel < Tile::kPanels; ++panel) {
-            const int start = panel * Tile::kPanelBytes;
-            copy_16_async(to + Tile::offset_of(row, start + byte), pool + source + start,
-                          source >= 0 && start + byte < width);
-          }
+      for (int step = 0; step < kChunkSteps; ++step) {
+        const int64_t row =
+            __shfl_sync(kAllLanes, rows[i / 2], i % 2 * kChunkSteps + step, kRowLanes);
+        const int first_row = i * kLoaderWarps * kChunkRows + step * kStepRows;
+        const uint32_t to =
+            (first ^ Tile::offset_of(first_row % 8, 0)) + first_row / 8 * 8 * Tile::kPanelBytes;
+#pragma unroll
+        for (int panel = 0; panel < Tile::kPanels; ++panel) {
+          const int start = panel * Tile::kPanelBytes;
+          copy_16_async(to + Tile::offset_of(0, start),
+                        reinterpret_cast<const uint8_t*>(row) + byte + start,
+                        row >= 0 && start < room);
         }
       }
     }

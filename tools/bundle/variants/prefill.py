@@ -58,8 +58,10 @@ class PrefillVariant:
 
     @property
     def math_registers(self) -> int:
-        """Loaders that widen tiles need more of what is left."""
-        return 152 if self.tile_rows == 192 else 208 if self.widens else 224
+        """Loaders that widen tiles need more of what is left, but a mask needs some too."""
+        if self.widens:
+            return 216 if self.has_custom_mask and self.value_dim == 256 else 208
+        return 152 if self.tile_rows == 192 else 224
 
     def _shared_bytes(self, tile_keys: int, q_stages: int) -> int:
         """The size of `Shared`, which the kernel asserts."""
