@@ -34,6 +34,12 @@ def _is_padding_alone(
     )
 
 
+def _are_runs(ids: Tensor, rows: int, q_length: int, kv_length: int) -> bool:
+    """Whether each sequence lies in one piece, and all its tokens are both queries and keys."""
+    is_square = ids.shape == (rows, q_length) == (rows, kv_length)
+    return is_square and not is_tracing(ids) and bool((ids[:, 1:] >= ids[:, :-1]).all())
+
+
 def _sequence_offsets(ids: Tensor) -> Tensor:
     """From [rows, tokens] of numbers that change where a sequence begins."""
     begins = (ids.diff(dim=1, prepend=ids[:, :1] - 1) != 0).flatten()
@@ -85,7 +91,7 @@ def build_mask(
     if not pattern.is_exact:
         bits = pack_bits(evaluated())
     elif ids is not None:
-        if padding is None and ids.shape == (batch_size, kv_length) and not is_tracing(ids):
+        if padding is None and _are_runs(ids, batch_size, q_length, kv_length):
             sequence_offsets = _sequence_offsets(ids)
         else:
             bits = pack_bits(evaluated())

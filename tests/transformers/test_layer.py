@@ -87,6 +87,19 @@ def test_without_a_mask_the_arguments_decide(calls, q_len, kv_len, causal, windo
     check(attend_layer(module, *tensors, None, sliding_window=window), *tensors, visible)
 
 
+@pytest.mark.parametrize(
+    ("ids", "q_length"),
+    [([0, 0, 1, 1, 1, 2], 6), ([0, 0, 1, 1, 0, 0], 6), ([0, 0, 0, 1, 1, 1], 4)],
+    ids=["in order", "interrupted", "after cached tokens"],
+)
+def test_a_token_sees_its_own_sequence_wherever_that_lies(calls, ids, q_length):
+    same_sequence = masking_utils.packed_sequence_mask_function(torch.tensor([ids] * 2))
+    function = masking_utils.and_masks(masking_utils.causal_mask_function, same_sequence)
+    described, tensors = (2, q_length, 6, 6 - q_length, 0, function), heads(2, q_length, 6)
+    visible = masking_utils.sdpa_mask(*described, allow_is_causal_skip=False)
+    check(attend_layer(CAUSAL, *tensors, build_mask(*described)), *tensors, visible)
+
+
 def test_offsets_and_a_mask_both_hold(calls):
     tensors, visible = heads(1, 9, 9), torch.rand(1, 1, 9, 9) < 0.7
     offsets, ids = torch.tensor([0, 4, 9]), torch.tensor([0] * 4 + [1] * 5)
