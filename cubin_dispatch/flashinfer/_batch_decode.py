@@ -78,7 +78,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     ) -> None:
         """Checks and copies a batch's index tensors, from the CPU or the GPU.
 
-        `indptr` counts pages. On Hopper, without `block_tables`, this never waits for the GPU.
+        `indptr` counts pages. On Hopper it waits only for `block_tables` or `non_blocking=False`.
         """
         logits = logit_options(
             True, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale, rope_scale,
@@ -102,7 +102,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         planned = planned._replace(batch_size=batch_size)
         lens = last_page_len if seq_lens is None else seq_lens
         is_on_gpu = indptr.is_cuda or getattr(lens, "is_cuda", False)
-        if is_on_gpu and block_tables is None and planned.is_hopper:
+        if is_on_gpu and non_blocking is True and block_tables is None and planned.is_hopper:
             lens = lens_on_device(self._dialect.word, pages, page_size, batch_size, self.device)
             contents = {"page_offsets": indptr, "page_table": indices, "kv_lens": lens}
         else:

@@ -58,6 +58,11 @@ class Buffers:
     ) -> None:
         if "mask_bits" in contents and "mask_bits" not in given:
             raise InvalidArgumentError("With use_cuda_graph=True, a mask needs custom_mask_buf.")
+        if "mask_bits" in given and not contents.keys() & {"mask_bits", "prefix_lens"}:
+            raise InvalidArgumentError(  # FlashInfer would apply whatever the buffer holds
+                "With custom_mask_buf, every plan passes custom_mask or packed_custom_mask. For "
+                "attention without one, make a wrapper without that buffer."
+            )
         if self._first_fields is not None and (changed := self._first_fields ^ contents.keys()):
             raise InvalidArgumentError(
                 f"With use_cuda_graph=True, every plan passes {self._word(min(changed))} or none "

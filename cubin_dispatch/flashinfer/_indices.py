@@ -122,8 +122,8 @@ def lens_on_device(
     if pages.seq_lens is None:
         last = per_request(word("last_page_len"), pages.last_page_len, batch_size, device)
         counts = ends - offsets[:-1]
-        lens = _kv_lens(counts, last, page_size).masked_fill_(counts == 0, 0)
-        return lens.masked_fill_(ends > entries, -1)
+        lens = _kv_lens(counts, last, page_size).masked_fill_(last < 0, -1)
+        return lens.masked_fill_(counts == 0, 0).masked_fill_(ends > entries, -1)
     lens = per_request("seq_lens", pages.seq_lens, batch_size, device)
     return lens.masked_fill(ends > entries, -1)
 

@@ -36,13 +36,15 @@ def custom_mask_operands(
     if packed_mask is not None:
         sizes = (sizes + 7) // 8 * 8
         bits = packed_bytes(packed_name, packed_mask, int(sizes.sum()) // 8)
-    elif (flat := boolean_mask("custom_mask", mask).reshape(-1)).numel() < int(sizes.sum()):
-        raise InvalidArgumentError(
-            f"custom_mask has {flat.numel()} elements, but the requests' [q_len, kv_len] masks, "
-            f"one after another, have {int(sizes.sum())}."
-        )
     else:
-        bits = pack_bits(flat[: int(sizes.sum())])
+        flags, needed = boolean_mask("custom_mask", mask), int(sizes.sum())
+        # A flat buffer may have room to spare. In any other, the padding would be read as mask.
+        if flags.numel() < needed or (flags.numel() > needed and flags.ndim > 1):
+            raise InvalidArgumentError(
+                f"custom_mask has shape {list(flags.shape)}, but the requests' [q_len, kv_len] "
+                f"masks have {needed} elements. Pass them flat, one after another and unpadded."
+            )
+        bits = pack_bits(flags.reshape(-1)[:needed])
     return {"mask_bits": bits, "mask_offsets": sizes.cumsum(0) - sizes}
 
 

@@ -49,6 +49,8 @@ BAD_PLANS = [
     ("paged", {"block_tables": torch.zeros(2, 2).int()}),
     ("paged", {"custom_mask": torch.ones(199, dtype=torch.bool)}),
     ("paged", {"custom_mask": torch.zeros(200)}),
+    ("paged", {"custom_mask": torch.ones(2, 4, 40, dtype=torch.bool)}),
+    ("ragged", {"custom_mask": torch.ones(7, 60, dtype=torch.bool)}),
     ("paged", {"packed_custom_mask": torch.zeros(24, dtype=torch.uint8)}),
     ("paged", {"custom_mask": torch.ones(200, dtype=torch.bool), **ITEMS}),
     ("paged", {"token_pos_in_items_len": 9, **ITEMS}),
@@ -213,13 +215,53 @@ def test_graph_mode_needs_its_buffers(kind):
     ],
 )  # fmt: skip
 def test_a_plan_that_a_captured_launch_could_not_follow(kind, first, requests, later, word):
-    buffers = graph_buffers(kind, 2, "cpu", mask_bytes=32 * (kind != "decode"))
+    buffers = graph_buffers(kind, 2, "cpu", mask_bytes=32 * ("custom_mask" in first))
     wrapper = batch(kind).wrapper(**buffers)
     wrapper.plan(**batch(kind).plan_arguments(), **first)
     before = [x.clone() for x in buffers.values() if x is not True]
     with pytest.raises(InvalidArgumentError, match=word):
         wrapper.plan(**batch(kind, requests).plan_arguments() | later)
     assert all(map(torch.equal, before, (x for x in buffers.values() if x is not True)))
+
+
+@pytest.mark.parametrize("kind", ["paged", "ragged"])
+def test_a_mask_buffer_is_not_left_unread(kind):
+    """FlashInfer applies whatever the buffer holds, even if the plan has no mask."""
+    case = batch(kind)
+    wrapper = case.wrapper(**graph_buffers(kind, 2, "cpu", mask_bytes=32))
+    with pytest.raises(InvalidArgumentError, match="custom_mask_buf"):
+        wrapper.plan(**case.plan_arguments())
+    wrapper.plan(**case.plan_arguments(), **ITEMS, token_pos_in_items_len=10)
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Sends a decode plan down the path that reads nothing."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
+
+
+@pytest.mark.usefixtures("on_gpu")
+def test_a_negative_last_page_on_the_gpu_gives_a_length_that_means_nan():
+    pages = {"indptr": ints(0, 2, 5, 5), "last_page_len": ints(4, -3, -1)}
+    _, kv_lens, _ = batch("decode").planned(**pages)._indices
+    assert kv_lens[0] == 20 and kv_lens[1] < 0 and kv_lens[2] == 0
+
+
+@pytest.mark.usefixtures("on_gpu")
+def test_a_blocking_plan_leaves_no_copy_in_flight(monkeypatch):
+    case, asked, to = batch("decode"), [], torch.Tensor.to
+    wrapper, arguments = case.wrapper(), case.plan_arguments()
+    wrapper.device = torch.device("cpu", 0)  # so that host tensors have to move
+
+    def recorded(tensor, *args, non_blocking=False):
+        asked.append(non_blocking)
+        return to(tensor, *args)
+
+    monkeypatch.setattr(torch.Tensor, "to", recorded)
+    wrapper.plan(**arguments, non_blocking=False)
+    assert not any(asked)
+    wrapper.plan(**arguments)
+    assert any(asked)
 
 
 def test_get_seq_lens():
