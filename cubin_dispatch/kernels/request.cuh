@@ -18,6 +18,11 @@ struct Request {
   }
 };
 
+// Whether the query ends within a request, whose first tokens would then pass for its last.
+__device__ inline bool is_cut_short(const KernelParams& p, int q_start, int q_end) {
+  return q_start < p.num_q_tokens && q_end > p.num_q_tokens;
+}
+
 // As loaded. Apart from its checks, so that the loads of several requests can overlap.
 struct RawRequest {
   int kv_len, q_start, q_end;
@@ -38,7 +43,8 @@ struct RawRequest {
       start = min(max(q_start, 0), p.num_q_tokens);
       q_len = min(max(q_end, start), p.num_q_tokens) - start;
     }
-    const bool corrupt = kv_len < 0 || kv_len > kv_capacity || q_len > p.max_q_len;
+    const bool corrupt =
+        kv_len < 0 || kv_len > kv_capacity || q_len > p.max_q_len || is_cut_short(p, start, q_end);
     return {index, start, min(q_len, p.max_q_len), min(max(kv_len, 0), kv_capacity), corrupt};
   }
 };

@@ -212,6 +212,12 @@ def test_padded_query_rows_are_left_alone():
     assert (out[5:] == 7).all()
 
 
+def test_a_request_that_the_query_cuts_short_gives_nan():
+    case = Case([70, 900], q_len=[2, 3])
+    out = cubin_dispatch.decode(case.query[:4], *case.args[1:], **case.shape_options)
+    assert out[2:].isnan().all() and not out[:2].isnan().any()
+
+
 def test_offsets_beyond_the_query_write_nothing_there():
     case = Case([70, 900, 30], q_len=[1, 1, 1])
     out = torch.full_like(case.query, 7)

@@ -400,6 +400,7 @@ def test_offsets_beyond_the_query_write_nothing_there(page_size):
     case.query = case.query[:100]
     case.call(out=out[:100], lse=lse[:100])
     torch.testing.assert_close(out[:70], want[:70], atol=2e-2, rtol=2e-2)
+    assert out[70:100].isnan().all()  # they would see keys that come after them
     assert (out[100:] == 7).all()
     assert (lse[100:] == 7).all()
 

@@ -134,6 +134,7 @@ class WorkOrder {
     work.out_scale = read_scale(p.out_scale, p.out_scale_tensor) *
                      read_scale(p.v_scale, p.v_scale_tensor, kv_head * p.v_scale_stride);
     work.corrupt = extent.corrupt;
+    if (p.q_offsets && is_cut_short(p, extent.query.start, p.q_offsets[index + 1])) work.spoil();
     if (p.page_offsets) {
       const Entries entries(p, index);
       work.kv_start = entries.first;
