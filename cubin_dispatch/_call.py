@@ -183,9 +183,11 @@ class Call:
                 f"that {key.name} has{reading}. Check both shapes."
             )
         if width != key.width:
-            packed = " (uint8 means NVFP4; view an FP8 cache as torch.float8_e4m3fn)"
+            packed = (
+                " (uint8 means NVFP4, two values a byte; view an FP8 cache as torch.float8_e4m3fn)"
+            )
             raise InvalidArgumentError(
-                f"query has head_dim {width}, but {key.name} has {key.shape[-1]}"
+                f"query has head_dim {width}, but {key.name} has {key.width}"
                 f"{packed if key.dtype == DType.NVFP4 else ''}. They must match."
             )
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ._dry_run import Recorder
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, UnsupportedProblemError
 from ._launch import Selection
 from ._plan import Target
 from ._problem import Device
@@ -68,6 +68,11 @@ class Probe:
     def target(self, device: torch.device) -> Target:
         if self.dry_run is not None:
             return self.dry_run
+        if device.type == "meta" and not torch.cuda.is_available():
+            raise UnsupportedProblemError(
+                "Meta tensors stand for the current GPU's, and torch sees none. Ask inside "
+                "cubin_dispatch.dry_run()."
+            )
         return gpu_of(torch.device("cuda") if device.type == "meta" else device)
 
     def device_of(self, target: Target) -> Device:

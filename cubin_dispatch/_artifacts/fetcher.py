@@ -168,6 +168,8 @@ class Fetcher:
                 f"Downloads are off ({settings.OFFLINE}). "
                 f"Run `{command}` on a connected machine and copy the cache over."
             )
+            if name == CHECKSUMS:
+                lines.append("That fetches it whole; with --lock, only what a model needs.")
         elif not self._remote:
             lines.append(f"Run `{command} --from SOURCE` with a place that has it.")
         else:

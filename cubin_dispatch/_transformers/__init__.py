@@ -11,12 +11,20 @@ def register_transformers() -> None:
 
     Continuous batching takes `"paged|cubin_dispatch"`. Calling this again changes nothing.
     """
-    import transformers
+    oldest = ".".join(map(str, _OLDEST_RELEASE))
+    try:
+        import transformers
+    except ModuleNotFoundError as missing:
+        raise ModuleNotFoundError(
+            f"register_transformers needs transformers {oldest} or later ({missing}). Install "
+            "cubin-dispatch with its transformers extra.",
+            name=missing.name,
+        ) from missing
 
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_RELEASE:
         raise UnsupportedProblemError(
             f"transformers {transformers.__version__} is installed, but cubin_dispatch needs "
-            f"{'.'.join(map(str, _OLDEST_RELEASE))} or later. Upgrade it."
+            f"{oldest} or later. Upgrade it."
         )
     from .continuous import attend_continuous
     from .layer import attend_layer

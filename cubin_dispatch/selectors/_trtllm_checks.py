@@ -32,7 +32,8 @@ def _check_features(problem: Problem) -> None:
     is_unpaged = not (problem.page_table or problem.sparse_rows)
     lacks_offsets = (is_unpaged or not problem.kv_lens) and not problem.kv_offsets
     if lacks_offsets or (problem.phase == Phase.PREFILL and not problem.q_offsets):
-        raise _refusal(f"{problem.query.name} without offsets", "Call prefill_ragged instead")
+        what = f"{problem.query.name} without offsets, as in single_prefill_with_kv_cache"
+        raise _refusal(what, "Call prefill_ragged instead")
     for field in dataclasses.fields(problem):
         value = getattr(problem, field.name)
         if field.name not in _HONOURED and field.default not in (dataclasses.MISSING, value):

@@ -234,3 +234,9 @@ def test_preload_refuses_what_the_call_would():
         preload(decode, **native_call(head_dim=24))
     with pytest.raises(InvalidArgumentError, match="attention function first"):
         preload(**native_call())
+
+
+def test_meta_tensors_are_unsupported_where_there_is_no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    answer = support(decode, **native_call(device="meta"))
+    assert not answer and "dry_run" in answer.reason

@@ -31,6 +31,8 @@ def _microseconds_a_layer(model: Layer, query: Tensor) -> float:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a Hopper GPU.")
     query = torch.randn(4, 32, 128, dtype=torch.bfloat16, device="cuda")
     cache = torch.randn(16, 2, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
     counting = torch.arange(16, dtype=torch.int32, device="cuda")
