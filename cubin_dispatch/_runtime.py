@@ -109,7 +109,8 @@ def scratch_for(
     if held is None or held[0] < size:
         if len(buffers) >= _REMEMBERED_STREAMS:
             buffers.clear()
-        size += -size % _SCRATCH_GRANULE
+        # Remembered launches keep the smaller buffers, so there must be few of those.
+        size = max(size + -size % _SCRATCH_GRANULE, 2 * held[0] if held else 0)
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
         held = buffers[gpu, stream] = size, (buffer, buffer.data_ptr())
     return held[1]

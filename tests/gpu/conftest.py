@@ -14,3 +14,5 @@ def needs_gpu(request):
         request.getfixturevalue("trtllm_bundle")
     yield
     torch.cuda.synchronize()  # a fault belongs to the test that caused it
+    if torch.cuda.memory_reserved() > 2 << 30:  # so that tests can run side by side
+        torch.cuda.empty_cache()
