@@ -110,16 +110,18 @@ def _choose_tiling(problem: Problem, device: Device, kernel: Kernel, query_rows:
     )
 
 
-def _loader_fields(problem: Problem, tiling: _Tiling) -> dict[str, FieldValue]:
+def _loader_fields(problem: Problem, device: Device, tiling: _Tiling) -> dict[str, FieldValue]:
     if not uses_tma(problem):
         return {"box_tokens_log2": -1}
     box_tokens = box_tokens_for(problem, tiling.tile_tokens)
+    is_large = problem.batch_size * problem.num_kv_heads >= device.sm_count
 
     def tensor_map(pool: Operand) -> TensorMap:
         plain = pool_tensor_map(pool, tiling.head_dim, box_tokens)
-        # A row's lines come in separate loads. DRAM delivers them 0.4% faster in pairs.
+        # A row's lines come in separate loads. DRAM delivers them 0.4% faster in pairs, though
+        # not to a few requests, whose start matters more.
         has_pairs = pool.shape[-1] * pool.dtype.itemsize % (2 * _LINE_BYTES) == 0
-        return replace(plain, l2_promotion="L2_256B") if has_pairs else plain
+        return replace(plain, l2_promotion="L2_256B") if has_pairs and is_large else plain
 
     return {
         "box_tokens_log2": _log2(box_tokens),
@@ -177,7 +179,7 @@ def select(problem: Problem, device: Device, index: HopperIndex) -> Selection:
 
     fields = {
         **operand_fields(problem),
-        **_loader_fields(problem, tiling),
+        **_loader_fields(problem, device, tiling),
         "kv_capacity": capacity,
         "chunk_tiles": _CHUNK_TILES if problem.batch_invariant else 0,
         "most_chunks": most_chunks,
