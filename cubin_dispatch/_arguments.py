@@ -95,6 +95,12 @@ def with_axes(operand: Operand, *axes: int) -> Operand:
     )
 
 
+def with_leading_axes(operand: Operand, count: int) -> Operand:
+    """The new axes have size 1."""
+    shape, strides = (1,) * count + operand.shape, (0,) * count + operand.strides
+    return replace(operand, shape=shape, strides=strides)
+
+
 def fold_leading_axes(operand: Operand) -> Operand:
     """[requests, q_len, ...] as [tokens, ...]."""
     (requests, q_len, *rest), (request_stride, stride, *strides) = operand.shape, operand.strides

@@ -19,6 +19,7 @@ from ._arguments import (
     require_distinct_elements,
     require_rank,
     require_shape,
+    with_leading_axes,
 )
 from ._artifacts import settings
 from ._errors import InvalidArgumentError, UnsupportedProblemError
@@ -196,8 +197,7 @@ class Call:
         if (offsets := self.optional("page_offsets", INDEX_DTYPES, "requests + 1")) is None:
             return {"page_table": self.page_table(batch_size)}
         require_requests(offsets, batch_size, extra_rows=1)
-        flat = self.operand("page_table", INDEX_DTYPES, "pages")
-        table = replace(flat, shape=(1, 1, *flat.shape), strides=(0, 0, *flat.strides))
+        table = with_leading_axes(self.operand("page_table", INDEX_DTYPES, "pages"), 2)
         return {"page_table": table, "page_offsets": offsets}
 
     def page_table(self, batch_size: int) -> Operand:

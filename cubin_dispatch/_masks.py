@@ -1,11 +1,10 @@
 """Prefill's masks that come as tensors: a bit for each pair of tokens, or a list's items."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ._arguments import BIT_DTYPES, INDEX_DTYPES
+from ._arguments import BIT_DTYPES, INDEX_DTYPES, with_leading_axes
 from ._call import Call, require_requests
 from ._errors import InvalidArgumentError
 from ._problem import DType, Operand
@@ -30,8 +29,7 @@ def _describe_bits(call: Call, batch_size: int) -> dict[str, Operand]:
             require_requests(bits, batch_size)
         return {"mask_bits": bits}
     require_requests(offsets, batch_size)
-    flat = call.operand("mask_bits", _BYTES, "bytes")
-    bits = replace(flat, shape=(1, 1, *flat.shape), strides=(0, 0, *flat.strides))
+    bits = with_leading_axes(call.operand("mask_bits", _BYTES, "bytes"), 2)
     return {"mask_bits": bits, "mask_offsets": offsets}
 
 

@@ -13,6 +13,7 @@ from ._arguments import (
     one_of,
     require_tensor,
     with_axes,
+    with_leading_axes,
 )
 from ._block_scales import describe_nvfp4, describe_sage
 from ._call import SLOT, Call, require_requests
@@ -107,8 +108,7 @@ def describe_prefill(options: tuple[Any, ...], operands: tuple[Any, ...]) -> Pro
 
 def as_one_page(tokens: Operand) -> Operand:
     """[tokens, heads, width] as [1, heads, tokens, width]."""
-    pool = with_axes(tokens, 1, 0, 2)
-    return replace(pool, shape=(1, *pool.shape), strides=(0, *pool.strides))
+    return with_leading_axes(with_axes(tokens, 1, 0, 2), 1)
 
 
 def unpaged(call: Call, query: Operand, key: Operand, value: Operand) -> tuple[Operand, Operand]:
