@@ -1,14 +1,19 @@
 """The generated data has the features that it names, and the batched float64 is right."""
 
 import math
+from random import Random
 
 import pytest
 import torch
 
+from tests.support.emulator import emulating
 from tools.cases import expected as reference
-from tools.cases.batch import Batch
+from tools.cases.batch import MASK_BLOCK, Batch
+from tools.cases.calls import bind, poisoned_outputs
+from tools.cases.errors import fault
 from tools.cases.expected import expected
 from tools.cases.realistic import MEANS, NOISE, OUTLIERS, with_sink
+from tools.cases.requests import Requests
 from tools.cases.spec import Spec
 
 
@@ -56,6 +61,40 @@ def test_drawn_masks_are_trees():
             assert own == token and bool(above) == bool(token)
             assert not above or rows[above[-1]].nonzero().flatten().tolist() == above
     assert (batch.positions < batch.cached + batch.places).any()
+
+
+def nested(shuffled_by=None, **rest):
+    requests = Requests([(1, 50)])
+    first = requests.add_group(40, [(1, 9), (3, 30), (1, 0)])
+    requests.add_group(70, [(1, 1), (2, 20)], within=(first, 40))
+    spec = Spec("prefill", **requests.fields(shuffled_by), heads=2, widths=(16, 16), **rest)
+    return Batch(spec, 0, "cpu")
+
+
+def test_forks_share_whole_pages_and_leave_nan_in_all_other_slots():
+    _, (keys, _), table, *_ = bind(nested()).args
+    common = ((table[:, None] == table) & (table >= 0)).sum(2)
+    assert common[1].tolist() == [0, 4, 2, 3, 2, 2] and common[4].tolist() == [0, 2, 2, 2, 5, 4]
+    assert keys[..., 0, 0].isfinite().sum() == 50 + 49 + (70 - 32) + (71 - 32) + (90 - 64)
+
+
+@pytest.mark.parametrize(
+    "rest", [{}, {"page_size": 1}, {"has_flat_table": True}, {"options": {"window_left": 20}}]
+)
+def test_shared_pages_hold_the_keys_of_every_request_that_has_them(rest):
+    batch = nested(Random(1), **rest)
+    out, lse = poisoned_outputs(batch)
+    with emulating():
+        bind(batch)(out=out, lse=lse)
+    assert fault(out, lse, expected(batch), 4e-3, 1e-4) is None
+
+
+def test_a_block_sparse_mask_hides_three_blocks_in_four():
+    height, width = MASK_BLOCK
+    spec = Spec("prefill", [0, 10 * height], [5, 20 * width], widths=(16, 16), mask="blocks")
+    shown = Batch(spec, 0, "cpu").bits.view(10, height, 20, width).float().mean((1, 3))
+    assert (shown == 0).float().mean() == pytest.approx(0.75, abs=0.1)
+    assert (shown == 1).any() and ((shown > 0) & (shown < 1)).any()
 
 
 def test_samples_and_small_steps_give_the_same_results(monkeypatch):

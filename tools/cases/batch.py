@@ -9,6 +9,7 @@ from tools.cases.pages import owners_and_places
 from tools.cases.spec import Spec
 
 ITEM_LEN = 23
+MASK_BLOCK = 128, 384  # tokens and keys; it covers whole tiles of the kernels
 
 
 class Batch:
@@ -29,14 +30,17 @@ class Batch:
         query, keys, values = tokens or self._draw()
         self.query, self.keys = query.to(spec.dtypes[0]), keys.to(spec.dtypes[1])
         self.values = None if values is None else values.to(spec.dtypes[1])  # MLA has none
+        self._copy_prefixes()
         self.sinks = torch.randn(spec.heads, device=device) if spec.has_sinks else None
         if spec.mask == "tree":
             self.ancestors = self._draw_trees()
             self.positions = self.cached + self.ancestors.sum(1) - 1
-        elif spec.mask == "bits":
+        elif spec.mask in ("bits", "blocks"):
             sizes = (q * kv for q, kv in zip(spec.q_lens, spec.kv_lens, strict=True))
             self.bit_starts = [0, *accumulate(sizes)]
             self.bits = torch.rand(self.bit_starts[-1], device=device) < 0.4
+            if spec.mask == "blocks":
+                self._make_bits_block_sparse()
         elif spec.mask == "items":
             self.prefix_lens = torch.tensor(spec.kv_lens) // 3
         if spec.top_k:
@@ -51,6 +55,23 @@ class Batch:
             spec.data.keys((*rows, width), self.device, firsts, spec.softmax_scale),
             None if spec.kind == "mla" else spec.data.values((*rows, v_width), self.device, firsts),
         )
+
+    def _copy_prefixes(self) -> None:
+        for request, source, keys in self.spec.forks:
+            for tokens in (x for x in (self.keys, self.values) if x is not None):
+                original = tokens.narrow(0, self.kv_starts[source], keys)
+                tokens.narrow(0, self.kv_starts[request], keys).copy_(original)
+
+    def _make_bits_block_sparse(self) -> None:
+        """Hides three blocks in four, shows one in eight whole, and leaves the rest random."""
+        height, width = MASK_BLOCK
+        lens = self.spec.q_lens, self.spec.kv_lens
+        for start, q_len, kv_len in zip(self.bit_starts, *lens, strict=False):
+            draws = torch.rand(q_len // height + 1, kv_len // width + 1, device=self.device)
+            draws = draws.repeat_interleave(width, 1)[:, :kv_len]
+            rows = torch.arange(q_len, device=self.device) // height
+            bits = self.bits[start : start + q_len * kv_len].view(q_len, kv_len)
+            bits.copy_(bits & (draws < 0.25)[rows] | (draws < 0.125)[rows])
 
     def _draw_trees(self) -> Tensor:
         """[tokens, most drafts]: whether that draft of its request is the token or an ancestor."""

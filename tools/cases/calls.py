@@ -39,8 +39,10 @@ def packed_words(mask: Tensor) -> Tensor:
 def bind(batch: Batch, device: str | None = None) -> Call:
     """The call runs on `device`, by default the batch's, and makes no launch but its own."""
     operands = _Operands(batch, device or batch.device)
-    if batch.spec.mask:
-        return operands.tree_decode() if batch.spec.mask == "tree" else operands.masked_prefill()
+    if batch.spec.mask == "tree":
+        return operands.tree_decode()
+    if batch.spec.mask or batch.spec.has_flat_table:
+        return operands.planned_prefill()
     return getattr(operands, batch.spec.kind)()
 
 
@@ -49,12 +51,14 @@ class _Operands:
         self.batch, self.spec, self.device = batch, batch.spec, device
         spec = batch.spec
         if spec.page_size:
-            self.table, rows, pages = shuffled_pages(spec.kv_lens, spec.page_size, batch.seed)
+            self.table, rows, pages = shuffled_pages(
+                spec.kv_lens, spec.page_size, batch.seed, forks=spec.forks
+            )
             self.pool_shape: tuple[int, ...] = (pages, spec.page_size)
         else:
             rows = torch.arange(batch.kv_starts[-1])
             self.pool_shape = (len(rows) + _SPARE_ROWS,)
-        self.rows, self.expired = rows.to(batch.device), rows[self._expired()].to(batch.device)
+        self.rows, self.expired = rows.to(batch.device), self._expired(rows).to(batch.device)
         self.cache = tuple(self._pool(x) for x in (batch.keys, batch.values) if x is not None)
         self.query = batch.query.to(device)
         self.sinks = None if batch.sinks is None else batch.sinks.to(device)
@@ -66,13 +70,16 @@ class _Operands:
     def int32(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.device)
 
-    def _expired(self) -> Tensor | slice:
-        """The keys that lie before every query token's window."""
+    def _expired(self, rows: Tensor) -> Tensor:
+        """Those of the pool's `rows` that lie before every query token's window."""
         if (window := self.spec.options.get("window_left")) is None:
-            return slice(0)
+            return rows[:0]
         owners, places = owners_and_places(self.spec.kv_lens)
         cached = torch.tensor(self.spec.kv_lens) - torch.tensor(self.spec.q_lens)
-        return places < cached[owners] - window
+        is_expired = places < cached[owners] - window
+        if self.spec.forks:  # another request may still see the row
+            is_expired &= ~torch.isin(rows, rows[~is_expired])
+        return rows[is_expired]
 
     def _pool(self, tokens: Tensor) -> Tensor:
         words = tokens.contiguous().view(torch.int64)  # torch cannot index 8-bit floats everywhere
@@ -113,19 +120,20 @@ class _Operands:
             self.int32(self.batch.kv_starts), self.q_len, **self.options,
         )  # fmt: skip
 
-    def masked_prefill(self) -> Call:
-        """Only the wrappers take masks."""
+    def planned_prefill(self) -> Call:
+        """Only the wrappers take masks and flat page tables."""
         batch, spec, int32 = self.batch, self.spec, partial(torch.tensor, dtype=torch.int32)
         workspace = poison(torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=batch.device))
         plan = {
             "num_qo_heads": spec.heads, "num_kv_heads": spec.kv_heads,
             "head_dim_qk": spec.widths[0], "head_dim_vo": spec.widths[1],
             "q_data_type": spec.dtypes[0], "kv_data_type": spec.dtypes[1],
-            "o_data_type": spec.out_dtype, "sm_scale": spec.softmax_scale, **spec.options,
+            "o_data_type": spec.out_dtype, "sm_scale": spec.softmax_scale, "causal": True,
+            **spec.options,
         }  # fmt: skip
-        if spec.mask == "bits":
+        if spec.mask in ("bits", "blocks"):
             plan["custom_mask"] = batch.bits
-        else:
+        elif spec.mask == "items":
             positions = torch.arange(max(spec.kv_lens), dtype=torch.int32) % ITEM_LEN
             plan["prefix_len_ptr"] = batch.prefix_lens.int()
             plan["token_pos_in_items_ptr"] = positions.repeat(len(spec.kv_lens))

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
 
 from cubin_dispatch._ops.reference import alibi_slopes
 from tools.cases.batch import ITEM_LEN, Batch
+from tools.cases.spec import Spec
 
 _BLOCK_TOKENS = 64
+_DRAFT_TOKENS = 16
 _STEP_ELEMENTS = 1 << 26  # of the largest float64 tensor
 _IDLE_KEYS = 1024  # so much padding costs less than another step
 
@@ -45,7 +47,13 @@ def _steps(batch: Batch, owners: list[int]) -> Iterator[tuple[Tensor, int]]:
     for request, run in groupby(range(len(owners)), owners.__getitem__):
         indices, keys = list(run), spec.top_k or max(spec.kv_lens[request], 1)
         blocks += [(keys, indices[i : i + size]) for i in range(0, len(indices), size)]
-    blocks.sort(reverse=True)
+    # Blocks are padded to the longest, so decode rows, drafts and chunks go apart.
+    for least, most in pairwise((0, 1, _DRAFT_TOKENS, _BLOCK_TOKENS)):
+        if alike := [block for block in blocks if least < len(block[1]) <= most]:
+            yield from _padded_steps(spec, sorted(alike, reverse=True))
+
+
+def _padded_steps(spec: Spec, blocks: list[tuple[int, list[int]]]) -> Iterator[tuple[Tensor, int]]:
     width = max(len(indices) for _, indices in blocks)
     while blocks:
         keys, rows, columns = blocks[0][0], width * spec.heads, max(spec.widths)
@@ -105,7 +113,7 @@ def _visible(batch: Batch, tokens: Tensor, keys: Tensor, positions: Tensor) -> T
         ancestors, last = ancestors.to(batch.device), ancestors.shape[-1] - 1
         visible = (drafts < 0) | ancestors.gather(2, drafts.clamp(0, last))
         key_positions = visible.cumsum(2) - 1  # a draft's position is its depth
-    elif spec.mask == "bits":
+    elif spec.mask in ("bits", "blocks"):
         lens, starts = torch.tensor(spec.kv_lens)[owners], torch.tensor(batch.bit_starts)[owners]
         bits = column(starts + batch.places[tokens] * lens) + keys
         visible &= batch.bits[bits.clamp(max=len(batch.bits) - 1)]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tools.cases.spec import Fork
+
 SPARE_PAGES = 2
 
 
@@ -16,7 +18,11 @@ def owners_and_places(counts: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def shuffled_pages(
-    kv_lens: Sequence[int], page_size: int, seed: int, table_width: int = 0
+    kv_lens: Sequence[int],
+    page_size: int,
+    seed: int,
+    table_width: int = 0,
+    forks: Sequence[Fork] = (),
 ) -> tuple[Tensor, Tensor, int]:
     """A page table whose tails hold -1, every token's row of the pool, and the pool's pages."""
     counts = [-(-length // page_size) for length in kv_lens]
@@ -24,6 +30,10 @@ def shuffled_pages(
     order = torch.randperm(pool_pages, generator=torch.Generator().manual_seed(seed))
     table = torch.full((len(counts), max(*counts, table_width, 1)), -1)
     table[owners_and_places(counts)] = order[:-SPARE_PAGES]
+    for request, source, keys in forks:
+        # A page that is partly shared is copied, unless the request has nothing to add to it.
+        pages = counts[request] if keys == kv_lens[request] else keys // page_size
+        table[request, :pages] = table[source, :pages]
     owners, places = owners_and_places(kv_lens)
     rows = table[owners, places // page_size] * page_size + places % page_size
     return table.int(), rows, pool_pages

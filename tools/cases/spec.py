@@ -1,7 +1,7 @@
 """What a call looks like, without its tensors."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -15,6 +15,14 @@ DECODE_DTYPES = [(BF16, BF16), (FP16, FP16), (BF16, E4M3), (FP16, E4M3), (E4M3, 
 PREFILL_DTYPES = [*DECODE_DTYPES, (E5M2, E5M2)]
 MLA_DTYPES = [(BF16, BF16), (E4M3, E4M3)]
 ROTARY_DIM = 64
+
+
+class Fork(NamedTuple):
+    """`request` begins with the first `keys` keys of `source`, and the pages that they fill."""
+
+    request: int
+    source: int
+    keys: int
 
 
 @dataclass(frozen=True)
@@ -31,11 +39,13 @@ class Spec:
     data: Data = NOISE
     e4m3_output: bool = False
     has_sinks: bool = False
-    # A tree of draft tokens in decode; random bits, or items after a prefix, in prefill.
-    mask: Literal["tree", "bits", "items"] | None = None
+    # A tree of draft tokens in decode; in prefill, random bits, block-sparse bits, or items.
+    mask: Literal["tree", "bits", "blocks", "items"] | None = None
+    has_flat_table: bool = False  # prefill goes through FlashInfer's wrapper even without a mask
     top_k: int | None = None
     has_top_k_lens: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # numbers and flags of the native API
+    forks: tuple[Fork, ...] = field(default=(), repr=False)  # applied in turn, so they can nest
 
     @property
     def softmax_scale(self) -> float:
@@ -47,7 +57,8 @@ class Spec:
         return E4M3 if self.e4m3_output else FP16 if self.dtypes[0] == FP16 else BF16
 
     def __str__(self) -> str:
-        rest = (f"{each.name}={getattr(self, each.name)}" for each in fields(self)[3:])
+        shown = [each.name for each in fields(self)[3:] if each.repr]
+        rest = [*(f"{name}={getattr(self, name)}" for name in shown), f"{len(self.forks)} forks"]
         return (
             f"{self.kind} of {len(self.kv_lens)} requests, {min(self.q_lens)} to "
             f"{max(self.q_lens)} queries over {min(self.kv_lens)} to {max(self.kv_lens)} keys; "
