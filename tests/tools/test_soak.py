@@ -1,6 +1,7 @@
 """The soak's reach, by dry run, and its verdicts, on emulated kernels."""
 
 import shlex
+from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, count
@@ -11,7 +12,7 @@ import torch
 import cubin_dispatch
 from tests.support.emulator import emulating
 from tools.bundle.variants import VARIANTS
-from tools.cases.spec import Spec
+from tools.cases.spec import Fork, Spec
 from tools.soak import __main__ as command
 from tools.soak import bursts, plan
 from tools.soak.bursts import Soak
@@ -54,11 +55,30 @@ def test_a_long_run_gives_128_heads_more_requests_than_there_are_clusters():
     assert launch.params.group_size == 128 and launch.params.batch_size > 2 * launch.grid[1]
 
 
+@pytest.mark.parametrize("run", RUNS)
+def test_keys_are_split_with_and_without_clusters(run):
+    split = [made[0] for name, made in launches_of(run).items() if "_split" in name]
+    assert {launch.cluster[0] for launch in split} == {1, 2}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_shared_cases_share_enough_for_the_kernel_to_do_so(run):
+    specs = [each.spec for each in chain(*RUNS[run](only="_shared"))]
+    assert specs
+    for spec in specs:
+        saved = Counter()
+        for request, source, keys in spec.forks:
+            saved[source, keys] += keys * spec.kv_heads * (spec.q_lens[request] <= 16)
+        (_, keys), most = saved.most_common(1)[0]
+        assert keys >= 512 and most >= 250_000
+        assert not {"window_left", "chunk_size", "alibi", "batch_invariant"} & set(spec.options)
+
+
 def test_a_name_determines_its_case_and_a_seed_the_run():
     first, second = (list(chain(*long_run(100_000, seed))) for seed in (0, 1))
     assert [named(each.name) for each in first] == first
     assert not {each.name for each in first} & {each.name for each in second}
-    assert 100_000 <= len(first) * plan.bursts_for(100_000, len(first)) * BURST < 110_000
+    assert 100_000 <= len(first) * plan.bursts_for(100_000, len(first)) * BURST < 115_000
 
 
 def test_shards_share_out_the_cases(capsys):
@@ -84,7 +104,9 @@ def shrunk(each):
     options = spec.options.copy()
     if spec.mask == "tree":
         options.pop("window_left", None)
-    return replace(each, spec=replace(spec, q_lens=q_lens, kv_lens=kv_lens, options=options))
+    forks = (Fork(0, 1, min(kv_lens[:2])),) if spec.forks else ()
+    spec = replace(spec, q_lens=q_lens, kv_lens=kv_lens, options=options, forks=forks)
+    return replace(each, spec=spec)
 
 
 @pytest.mark.slow

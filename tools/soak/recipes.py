@@ -12,6 +12,7 @@ import torch
 from tools.cases.errors import has_8_bit_logits
 from tools.cases.realistic import MEANS, NOISE, OUTLIERS, with_sink
 from tools.cases.spec import BF16, DTYPE_NAMES, E4M3, FP16, PREFILL_DTYPES, ROTARY_DIM, Spec
+from tools.soak import steps
 from tools.soak.cases import MergeSpec
 
 Recipe = Callable[[Random], Spec | MergeSpec]
@@ -40,6 +41,7 @@ MLA_CUBINS = {
 MERGE_CUBINS = {f"merge_{DTYPE_NAMES[dtype]}": dtype for dtype in (BF16, FP16)}
 
 _PAGE_SIZES = (1, 3, 8, 16, 16, 16, 24, 32, 64, 100, 128, 256)
+_PREFILL_HEADS = ((1, 8), (2, 4), (4, 2), (4, 4), (7, 2), (8, 1), (8, 2))  # group size, KV heads
 _DECODE_ELEMENTS = 1 << 25  # of K: several tiles for each CTA, in some tens of microseconds
 
 
@@ -119,14 +121,14 @@ def _decode(dtype: torch.dtype, width: int, rows: int, style: str, random: Rando
 def _prefill(
     dtypes: Dtypes, widths: tuple[int, int], masked: bool, style: str, random: Random
 ) -> Spec:
-    group, kv_heads = random.choice(((1, 8), (2, 4), (4, 2), (4, 4), (7, 2), (8, 1), (8, 2)))
+    group, kv_heads = random.choice(_PREFILL_HEADS)
     if style == "crowd":
         q_lens, most_cached = _lengths(random, random.randint(60, 120), 70), 400
     else:  # long enough for pairs of CTAs
         q_lens = [random.randint(900, 1500), *_lengths(random, random.randint(1, 3), 900)]
         most_cached = 1500
     kv_lens = [q_len + random.choice((0, random.randint(1, most_cached))) for q_len in q_lens]
-    mask = random.choice(("bits", "bits", "items")) if masked else None
+    mask = random.choice(("bits", "blocks", "items")) if masked else None
     if mask:
         options = {"causal": mask == "items"}
     else:
@@ -140,6 +142,32 @@ def _prefill(
         "prefill", q_lens, kv_lens, dtypes, group * kv_heads, kv_heads, _narrowed(random, widths),
         page_size, random.choice(("NHD", "HND")) if page_size else "NHD",
         has_sinks=not mask and random.random() < 0.25, mask=mask, options=options,
+    )  # fmt: skip
+    return _with_data(random, spec)
+
+
+def _step(
+    dtypes: Dtypes, widths: tuple[int, int], masked: bool, style: str, random: Random
+) -> Spec:
+    """Draws only options under which the kernel still splits keys, or shares pages."""
+    group, kv_heads = random.choice(_PREFILL_HEADS)
+    requests = getattr(steps, style)(random, group, kv_heads)
+    mask = random.choice(("bits", "blocks", "items")) if masked else None
+    is_paged = style == "shared" or random.random() < 0.65
+    has_flat_table = is_paged and not mask and random.random() < 0.2
+    if mask or has_flat_table:
+        options = {"causal": mask in (None, "items")}
+    else:
+        options = _some(random, soft_cap=(5.0, 50.0), out_scale=(0.5, 3.0), pdl=(False,))
+        limits = ({"alibi": True}, {"chunk_size": 4096}, {"window_left": 2500})
+        options |= random.choice(({}, {}, {}, {"causal": False}, *limits * (style != "shared")))
+    spec = Spec(
+        "prefill", **requests.fields(shuffled_by=random), dtypes=dtypes, heads=group * kv_heads,
+        kv_heads=kv_heads, widths=_narrowed(random, widths),
+        page_size=random.choice(_PAGE_SIZES) if is_paged else None,
+        kv_layout=random.choice(("NHD", "HND")) if is_paged else "NHD",
+        has_sinks=not (mask or has_flat_table) and random.random() < 0.25, mask=mask,
+        has_flat_table=has_flat_table, options=options,
     )  # fmt: skip
     return _with_data(random, spec)
 
@@ -196,6 +224,8 @@ def _styled(
 RECIPES: dict[str, Recipe] = {
     **_styled(_decode, DECODE_CUBINS, "crowd", "long", "tree"),
     **_styled(_prefill, PREFILL_CUBINS, "crowd", "long"),
+    **_styled(_step, PREFILL_CUBINS, "split", "mixed"),
+    **_styled(_step, {k: v for k, v in PREFILL_CUBINS.items() if "masked" not in k}, "shared"),
     **_styled(_mla, MLA_CUBINS, "crowd", "long"),
     **{
         f"mla_dense_{DTYPE_NAMES[dtype]}_d576_serving{longest}": partial(

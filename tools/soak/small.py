@@ -1,9 +1,11 @@
 """A small call of each cubin, for compute-sanitizer, under which kernels are slow."""
 
 from dataclasses import replace
+from random import Random
 
 import torch
 
+from tools.cases.requests import Requests
 from tools.cases.spec import BF16, E4M3, Spec
 from tools.soak.cases import MergeSpec
 from tools.soak.recipes import (
@@ -63,7 +65,34 @@ def _with_other_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
         prefill = specs[name := f"prefill_{dtypes}_d128_v128"]
         others[f"{name}_gathered"] = replace(prefill, page_size=3)
         others[f"{name}_crowd"] = replace(prefill, q_lens=crowd, kv_lens=crowd, page_size=None)
-    return specs | others
+    return specs | others | _steps(specs)
+
+
+def _steps(specs: dict[str, Spec]) -> dict[str, Spec]:
+    """Prefill with split keys, with thin requests beside others, and with shared prefixes."""
+    split = Requests([(20, 3000)]).fields()
+    pairs = Requests([(200, 2100)]).fields()
+    mixed = Requests([(1, 2500), (40, 1300), (0, 0), (4, 300), (30, 30), (1, 1)]).fields()
+    sharing = Requests([(20, 90), (1, 700)])
+    for prefix, count in ((2100, 128), (600, 5)):  # the kernel does not share much less
+        sharing.add_group(prefix, [(1 + (i % 16 == 3), 2 + i % 40) for i in range(count)])
+    shared = sharing.fields(shuffled_by=Random(0))
+    steps = {
+        ("bf16_bf16_d128_v128", "split"): split,
+        ("bf16_e4m3_d128_v128", "split_gathered"): {**split, "page_size": 3},
+        ("e4m3_e4m3_d128_v128", "split_pairs"): pairs,
+        ("fp16_fp16_d256_v256", "split_ragged"): {**split, "page_size": None},
+        ("masked_bf16_bf16_d128_v128", "split_blocks"): {**split, "mask": "blocks"},
+        ("bf16_bf16_d64_v64", "mixed"): mixed,
+        ("bf16_bf16_d128_v128", "mixed"): mixed,
+        ("e4m3_e4m3_d128_v128", "mixed"): mixed,
+        ("bf16_bf16_d128_v128", "shared"): shared,
+        ("bf16_e4m3_d64_v64", "shared_gathered"): {**shared, "page_size": 3},
+    }
+    return {
+        f"prefill_{cubin}_{style}": replace(specs[f"prefill_{cubin}"], heads=8, **fields)
+        for (cubin, style), fields in steps.items()
+    }
 
 
 SMALL: dict[str, Spec | MergeSpec] = {
