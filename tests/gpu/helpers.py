@@ -1,5 +1,8 @@
 """What several files of GPU tests use."""
 
+import contextlib
+
+import pytest
 import torch
 
 from tests.support.calls import trtllm_decode
@@ -33,3 +36,17 @@ def cache_forms(k, v):
 
 def allocations():
     return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+
+@contextlib.contextmanager
+def on_few_sms():
+    """A green context, in which most CTAs of a launch start only when others have ended."""
+    green_contexts = pytest.importorskip("torch.cuda.green_contexts")
+    torch.cuda.synchronize()
+    green = green_contexts.GreenContext.create(num_sms=16, device_id=torch.cuda.current_device())
+    green.set_context()
+    try:
+        yield
+        torch.cuda.synchronize()
+    finally:
+        green.pop_context()
