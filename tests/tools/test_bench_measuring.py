@@ -28,6 +28,9 @@ VARIANTS = (
     shapes.prefill("window", (40, 3, 90), window_left=20, **LAYER),
     shapes.prefill("paged", (40, 3, 90), 30, page_size=16, **LAYER),
     shapes.prefill("masked", (40, 3, 90), 30, page_size=16, causal=False, masked=True, **LAYER),
+    shapes.prefill(
+        "blocks", (40, 3), 1100, page_size=16, causal=False, masked=True, block_sparse=True, **LAYER
+    ),
     shapes.mla("mla", (128, 70), 2, q_len=2),
     shapes.mla("top-k", (128, 70), 2, top_k=40),
 )
@@ -108,6 +111,7 @@ def test_a_right_result_is_timed_and_one_over_another_cache_is_not(workload):
 def test_flops_count_the_visible_pairs(workload):
     pairs = sum(int(visible(workload, request).sum()) for request in range(len(workload.q_lens)))
     widths = workload.head_dim + workload.head_dim_v
+    pairs //= 4 if workload.block_sparse else 1
     assert workload.flops == pairs * workload.num_q_heads * 2 * widths
 
 

@@ -67,12 +67,24 @@ def shrunk(workload):
     return replace(workload, q_lens=q_lens, kv_lens=(120,) * len(q_lens), top_k=top_k, **sharing)
 
 
-def test_only_requests_of_one_group_share_pages():
-    workload = shapes.step("shared-", (48,) * 4, shared_prefix=32, num_groups=2)
-    table = Inputs(workload, num_caches=1, device="cpu").page_table
+@pytest.mark.parametrize(("interleaved", "order"), [(False, [0, 1, 2, 3]), (True, [0, 2, 1, 3])])
+def test_only_requests_of_one_group_share_pages(interleaved, order):
+    workload = shapes.step(
+        "shared-", (48,) * 4, shared_prefix=32, num_groups=2, interleaved=interleaved
+    )
+    table = Inputs(workload, num_caches=1, device="cpu").page_table[order]
     assert table[0, :2].equal(table[1, :2]) and table[2, :2].equal(table[3, :2])
     assert len(table.unique()) == 8
     assert workload.kv_bytes == 8 * 16 * 8 * 256 * 2
+
+
+def test_a_block_sparse_mask_hides_three_tiles_in_four_and_they_count_as_no_work():
+    fields = {"num_q_heads": 1, "num_kv_heads": 1, "causal": False, "masked": True}
+    dense = shapes.prefill("mask", (512, 512), 3584, **fields)
+    sparse = replace(dense, block_sparse=True)
+    tiles = Inputs(sparse, num_caches=1, device="cpu").mask.view(8, 128, 32, 128).any(3).any(1)
+    assert tiles.sum(1).tolist() == [8] * 8
+    assert 4 * sparse.flops == dense.flops
 
 
 def test_each_of_our_timed_calls_launches(on_the_fake_driver, monkeypatch):
@@ -83,6 +95,8 @@ def test_each_of_our_timed_calls_launches(on_the_fake_driver, monkeypatch):
         monkeypatch.setattr(gpu_trials, name, tuple(map(shrunk, getattr(shapes, name))))
     rows = run_ours(gpu_trials.trials(), on_the_fake_driver)
     assert sum(row.microseconds == 2.0 for row in rows) == 6
+    invariant = {row.workload for row in rows if row.implementation == "ours-invariant"}
+    assert invariant >= {workload.name for workload in shapes.SERVING}
     assert len({row.workload.removeprefix("sustained-") for row in rows}) == len(
         shapes.REFERENCE + shapes.SERVING + shapes.VARIED + shapes.EXTRA
     )

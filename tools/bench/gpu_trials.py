@@ -37,7 +37,7 @@ _DEFAULT_AND_INVARIANT: dict[str, Prepare] = {
     OURS_INVARIANT: partial(ours.native, batch_invariant=True),
 }
 _ON_SERVING_STEPS: dict[str, Prepare] = {
-    OURS: ours.native,
+    **_DEFAULT_AND_INVARIANT,
     "flash-attention-3-planned": partial(peers.flash_attention_3_step, may_split=True),
     "flash-attention-3-unsplit": partial(peers.flash_attention_3_step, may_split=False),
 }

@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tools.bench.workloads import Workload
+from tools.bench.workloads import BLOCK_SPARSITY, MASK_BLOCK, Workload
 from tools.cases.realistic import Data
 
 WORKSPACE_BYTES = 256 << 20
@@ -53,6 +53,9 @@ class Inputs:
         if workload.masked:
             pairs = sum(map(math.prod, zip(workload.q_lens, workload.kv_lens, strict=True)))
             self.mask = torch.rand(pairs, device=device) < 0.5
+            if workload.block_sparse:
+                shapes = zip(workload.q_lens, workload.kv_lens, strict=True)
+                self.mask &= torch.cat([_kept_blocks(*shape, device) for shape in shapes])
         self.caches = [
             self._realistic_cache(data) if data else self._cache() for _ in range(num_caches)
         ]
@@ -122,9 +125,19 @@ def _shuffled_page_table(workload: Workload, min_width: int) -> tuple[Tensor, Te
     table = torch.zeros(held.shape, dtype=torch.int32)
     table[held] = torch.randperm(int(held.sum()), dtype=torch.int32)
     shared = workload.shared_prefix // workload.page_size
-    for group in table.chunk(workload.num_groups):
+    count = workload.num_groups
+    in_turns = [table[i::count] for i in range(count)]
+    for group in in_turns if workload.interleaved else table.chunk(count):
         group[1:, :shared] = group[0, :shared]
     return table, held
+
+
+def _kept_blocks(q_len: int, kv_len: int, device: str) -> Tensor:
+    """A flat [queries, keys] mask. Each row of blocks keeps as many, in places of its own."""
+    height, width = MASK_BLOCK
+    draws = torch.rand(-(-q_len // height), -(-kv_len // width), device=device)
+    kept = draws.argsort(1) % BLOCK_SPARSITY == 0
+    return kept.repeat_interleave(height, 0).repeat_interleave(width, 1)[:q_len, :kv_len].flatten()
 
 
 def _drawn_rows(workload: Workload, table: Tensor) -> Tensor:

@@ -64,6 +64,7 @@ _FP8 = {"q_dtype": E4M3, "kv_dtype": E4M3}
 _SKEWED = log_normal(64, median=2000, longest=32768)
 _LONG = even(1, 16384)
 _CHUNKS = {"q_lens": even(2, 2048), "cached": 14336}
+_MASKED_CHUNKS = {**_CHUNKS, "page_size": 16, "causal": False, "masked": True}
 
 REFERENCE = (
     decode("decode-64x4k", even(64, 4096)),
@@ -111,7 +112,8 @@ EXTRA = (
     prefill("extra-prefill-page1-2x2k-16k", **_CHUNKS, page_size=1),
     prefill("extra-prefill-page48-2x2k-16k", **_CHUNKS, page_size=48),
     prefill("extra-prefill-page100-2x2k-16k", **_CHUNKS, page_size=100),
-    prefill("extra-prefill-mask-2x2k-16k", **_CHUNKS, page_size=16, causal=False, masked=True),
+    prefill("extra-prefill-mask-2x2k-16k", **_MASKED_CHUNKS),
+    prefill("extra-prefill-blocks-2x2k-16k", **_MASKED_CHUNKS, block_sparse=True),
     prefill("extra-prefill-fp8kv-2x2k-16k", **_CHUNKS, page_size=16, kv_dtype=E4M3),
     prefill("extra-prefill-fp8-2x2k-16k", **_CHUNKS, page_size=16, **_FP8),
     mla("extra-mla-h16-1x32k", even(1, 32768), 16),
@@ -126,6 +128,7 @@ EXTRA = (
 )
 
 _TP8 = _heads(8, 1)
+_GROUPS = {"decodes": even(128, 4096 + 256), "shared_prefix": 4096, "num_groups": 8}
 SERVING = (
     step("serving-mixed-64x4k+2k", even(64, 4096), (2048, 8192)),
     step("serving-mixed-128skew+512", log_normal(128, median=1500, longest=32768), (512, 4096)),
@@ -149,7 +152,8 @@ SERVING = (
     step("serving-fp8-chunk-2k-16k", (), (2048, 16384), **_FP8),
     step("shared-8k-64x256", even(64, 8192 + 256), shared_prefix=8192),
     step("shared-2k-256x128", even(256, 2048 + 128), shared_prefix=2048),
-    step("shared-4k-8x16x256", even(128, 4096 + 256), shared_prefix=4096, num_groups=8),
+    step("shared-4k-8x16x256", **_GROUPS),
+    step("shared-4k-8x16x256-interleaved", **_GROUPS, interleaved=True),
 )
 
 # Large batches of equal lengths flatter batch invariance, which cannot balance work as freely.

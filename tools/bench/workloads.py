@@ -11,6 +11,8 @@ E4M3 = torch.float8_e4m3fn
 # Eight times an H100's L2, so that a cache has left L2 before its turn comes again.
 ROTATION_BYTES = 400 << 20
 MAX_CACHE_COPIES = 64
+# A block-sparse mask keeps one in so many blocks of tokens and keys, which cover whole tiles.
+BLOCK_SPARSITY, MASK_BLOCK = 4, (256, 512)
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,11 @@ class Workload:
     causal: bool = True
     window_left: int | None = None
     masked: bool = False  # by a random boolean mask that keeps half of the pairs
+    block_sparse: bool = False  # the mask also hides most of its blocks whole
     top_k: int | None = None  # MLA: each request's one token sees this many keys, drawn at random
     shared_prefix: int = 0  # tokens whose pages all requests of a group have in common
     num_groups: int = 1
+    interleaved: bool = False  # the groups take turns in the batch
 
     @property
     def is_serving_step(self) -> bool:
@@ -61,13 +65,14 @@ class Workload:
 
     @cached_property
     def flops(self) -> int:
-        """Of both products, over the pairs that are left by everything but a custom mask."""
+        """Of both products, over the pairs that are left by everything but a mask's random bits."""
         most = self._most_keys_a_token_sees
         pairs = sum(
             min(kv_len - back if self.causal else kv_len, most)
             for q_len, kv_len in zip(self.q_lens, self.kv_lens, strict=True)
             for back in range(q_len)
         )
+        pairs //= BLOCK_SPARSITY if self.block_sparse else 1
         return 2 * pairs * self.num_q_heads * (self.head_dim + self.head_dim_v)
 
     @property
