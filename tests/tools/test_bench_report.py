@@ -1,5 +1,7 @@
 """The arithmetic behind the published figures, and how they get into the pages and charts."""
 
+from pathlib import Path
+
 import pytest
 
 from tools.bench import report, tables
@@ -12,6 +14,15 @@ TIMES = {
     "decode-b": {"ours": 80, "ours-no-pdl": 160, "ours-invariant": 84, "flashinfer-fa2": 90},
     "prefill-4x4k": {"ours": 800, "flash-attention-3": 990, "cudnn": 1000},
     "mla-c": {"ours": 100, "flash-mla": 95},
+    "serving-mixed-e": {"ours": 50, "ours-invariant": 100, "flash-attention-3-unsplit": 100},
+    "serving-mixed-f": {"ours": 10, "ours-invariant": 10, "flash-attention-3-unsplit": 80},
+    "serving-extend-g": {
+        "ours": 40,
+        "ours-invariant": 400,
+        "flash-attention-3-planned": 20,
+        "flash-attention-3-unsplit": 50,
+    },
+    "shared-h": {"ours": 10, "ours-invariant": 50, "flash-attention-3-unsplit": 60},
     "varied-d": {"ours": 10, "ours-invariant": 13},
     "host-decode": {"ours-wrapper": 12, "flashinfer-fa2": 27},
 }
@@ -87,6 +98,68 @@ def test_the_other_tables(results):
     assert "wrappers" not in sections
 
 
+def test_the_mixed_steps_have_a_mean_of_their_own(results):
+    *_, whole, mixed = tables.speed_table(results, "serving").splitlines()
+    assert whole.startswith("| **Geometric mean** |") and whole.endswith("| **2.000x** |")
+    assert "`mixed-*`" in mixed and mixed.endswith("| **4.000x** |")
+
+
+def test_the_summary_begins_with_a_servers_steps(results):
+    assert tables.summary_table(results).splitlines()[4:7] == [
+        "| A server's steps | 3 of 3 | 2.00x | 0.50x to 8.00x |",
+        "| Shared prefixes | 1 of 1 | 6.00x | 6.00x to 6.00x |",
+        "| Paged decode | 2 of 2 | 1.50x | 1.12x to 2.00x |",
+    ]
+
+
+def test_invariant_steps_are_compared_with_the_unsplit_peer_alone(results):
+    row = "| A server's steps | {} | 0.12x, on `extend-g` |"
+    assert row.format("3 of 3 | 1.00x") in tables.invariant_steps_table(results)
+    results.measurements.append(Measurement("serving-i", "ours-invariant", failure="wrong result"))
+    assert row.format("3 of 4 | ") in tables.invariant_steps_table(results)
+
+
+def second_run(results):
+    rows = [
+        row
+        for row in results.measurements
+        if row.workload.startswith(("floor", "serving", "shared", "decode"))
+        and not row.implementation.startswith("flashinfer")
+    ]
+    return Results("Other GPU", {"torch": "2.12"}, rows)
+
+
+def test_a_second_run_fills_its_own_sections_which_stay_without_one(results, root):
+    page = root / "docs/performance.md"
+    names = ("setup", "second-setup", "second-serving")
+    page.write_text("".join(PAGE.replace("decode", name) for name in names))
+    results.save(root / "run.json")
+    second_run(results).save(root / "second.json")
+    arguments = [str(root / "run.json"), "--root", str(root)]
+    report.main([*arguments, "--second", str(root / "second.json")])
+    first, second, table, _ = (text := page.read_text()).split("after\n")
+    assert "Test GPU, with torch 2.11" in first and "Other GPU, with torch 2.12" in second
+    assert "`mixed-e`" in table and "Other GPU" not in (root / "README.md").read_text()
+    report.main(arguments)
+    assert page.read_text() == text
+
+
+def test_a_short_second_run_has_all_that_the_real_page_asks_of_it(results):
+    page = (Path(__file__).parents[2] / "docs/performance.md").read_text("utf-8")
+    asked = {name for name in report.MARKED_SECTION.findall(page) if name.startswith("second-")}
+    assert asked and asked <= set(tables.second_sections(second_run(results)))
+
+
+def test_a_second_run_with_a_gap_or_a_failure_is_refused(results, root):
+    (root / "docs/performance.md").write_text(PAGE.replace("decode", "second-mla"))
+    second = second_run(results)
+    with pytest.raises(ReportError, match="no figures for second-mla"):
+        report.publish(results, root, second)
+    second.measurements.append(Measurement("decode-c", "ours", failure="wrong result"))
+    with pytest.raises(ReportError, match="decode-c on the Other GPU"):
+        report.publish(results, root, second)
+
+
 def test_small_costs_share_a_sentence_but_a_failure_keeps_its_row(results):
     for workload, time in (("decode-a", 102), ("mla-c", 99)):
         results.measurements.append(Measurement(workload, "ours-wrapper", microseconds=time))
@@ -145,6 +218,8 @@ def test_one_command_writes_both_pages_and_every_chart(results, root):
     assert sorted(charts) == ["decode", "headline", "mla", "prefill"]
     for text in ("2.00x", "over FlashInfer XQA", "4x4k", "0.95x", "over FlashMLA"):
         assert text in charts["headline"]
+    places = [charts["headline"].index(text) for text in ("mixed-e", "6.00x", "Paged decode")]
+    assert places == sorted(places)
 
 
 def test_a_run_in_which_we_failed_is_published_only_on_request(results, root):

@@ -1,4 +1,4 @@
-"""Charts of the reference workloads: one for each kind, and a compact one of them all."""
+"""Charts: one for each kind of reference workload, and a headline with a server's steps too."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +7,15 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tools.bench.results import KINDS, OURS, OURS_NO_PDL, PEER_LABELS, Measurement, Results
+from tools.bench.results import (
+    KINDS,
+    OURS,
+    OURS_NO_PDL,
+    PEER_LABELS,
+    STEP_KINDS,
+    Measurement,
+    Results,
+)
 
 BLUE, LIGHT_BLUE, GREY, MUTED, RED = "#0b5cad", "#8dbbe8", "#a8adb3", "#57606a", "#c2410c"
 GROUP_HEIGHT = 0.78
@@ -90,37 +98,47 @@ def kind_figure(results: Results, kind: str) -> Figure:
 
 
 def headline_figure(results: Results) -> Figure:
-    """Decode on the left, prefill and MLA on the right, on one scale that starts at zero."""
-    longest = max([1, *(results.speedup(name) or 0 for name in results.workloads(*KINDS))])
-    figure = Figure(figsize=(9, 3.7), layout="constrained")
-    panels = figure.subplot_mosaic(
-        [["decode", "prefill"], ["decode", "mla"]], height_ratios=(2, 1), sharex=True
-    )
-    for kind, axes in panels.items():
-        workloads = results.workloads(kind)
-        if not workloads:
-            axes.set_axis_off()
-            continue
-        speedups = [results.speedup(workload) or 0 for workload in workloads]
-        colors = [BLUE if round(speedup, 2) >= 1 else RED for speedup in speedups]
-        axes.barh(range(len(workloads)), speedups, GROUP_HEIGHT, color=colors)
-        for slot, (workload, speedup) in enumerate(zip(workloads, speedups, strict=True)):
-            if not speedup:
-                axes.text(0.02, slot, "not compared", va="center", color=MUTED, size=8)
-                continue
-            peer = f"over {_peer_label(results, workload)}"
-            axes.text(0.02, slot, peer, va="center", color="white", size=8)
-            axes.text(max(speedup, 1) + 0.02, slot, f"{speedup:.2f}x", va="center", weight="bold")
-        axes.axvline(1, color=GREY, ls="--", lw=1)
-        geomean = results.geomean_speedup(workloads)
-        mean = f": {geomean:.2f}x (geometric mean)" if geomean else ""
-        axes.set_title(KINDS[kind] + mean, loc="left", size=9, weight="bold")
-        axes.set_xlim(0, longest * 1.16)
-        axes.set_xticks([0, 1], ["0", "best peer"])
-        _label_rows(axes, workloads)
+    """A server's steps on the left, and the reference workloads on the right."""
+    columns = [
+        counts
+        for kinds in (STEP_KINDS, KINDS)
+        if (counts := {kind: n for kind in kinds if (n := len(results.workloads(kind)))})
+    ]
+    rows = max((sum(counts.values()) + 2 * len(counts) for counts in columns), default=0)
+    figure = Figure(figsize=(10, 0.7 + 0.23 * rows), layout="constrained")
+    halves = figure.subfigures(1, max(len(columns), 1), squeeze=False)[0]
+    for half, counts in zip(halves, columns, strict=False):
+        panels = half.subplots(len(counts), squeeze=False, height_ratios=list(counts.values()))
+        for kind, axes in zip(counts, panels[:, 0], strict=True):
+            _draw_speedups(axes, results, kind)
     title = f"Speedup over the fastest peer on each workload, on one {results.device}"
     figure.suptitle(title, weight="bold")
     return figure
+
+
+def _draw_speedups(axes: Axes, results: Results, kind: str) -> None:
+    """Scales start at zero. Shared prefixes have their own, or they would dwarf the other bars."""
+    workloads = results.workloads(kind)
+    on_this_scale = workloads if kind == "shared" else results.workloads("serving", *KINDS)
+    longest = max([1, *(results.speedup(name) or 0 for name in on_this_scale)])
+    gap = 0.015 * longest
+    speedups = [results.speedup(workload) or 0 for workload in workloads]
+    colors = [BLUE if round(speedup, 2) >= 1 else RED for speedup in speedups]
+    axes.barh(range(len(workloads)), speedups, GROUP_HEIGHT, color=colors)
+    for slot, (workload, speedup) in enumerate(zip(workloads, speedups, strict=True)):
+        if not speedup:
+            axes.text(gap, slot, "not compared", va="center", color=MUTED, size=8)
+            continue
+        peer = f"over {_peer_label(results, workload)}"
+        axes.text(gap, slot, peer, va="center", color="white", size=8)
+        axes.text(max(speedup, 1) + gap, slot, f"{speedup:.2f}x", va="center", weight="bold")
+    axes.axvline(1, color=GREY, ls="--", lw=1, zorder=0.9)
+    geomean = results.geomean_speedup(workloads)
+    mean = f": {geomean:.2f}x (geometric mean)" if geomean else ""
+    axes.set_title((STEP_KINDS | KINDS)[kind] + mean, loc="left", size=9, weight="bold")
+    axes.set_xlim(0, longest * 1.2)
+    axes.set_xticks([1], ["best peer"])
+    _label_rows(axes, workloads)
 
 
 def _label_rows(axes: Axes, workloads: list[str]) -> None:

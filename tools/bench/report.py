@@ -1,7 +1,8 @@
 """Write a saved run into the docs, and draw its charts. Needs no GPU.
 
 The text between <!-- bench:NAME --> and <!-- /bench:NAME --> is replaced. `tables.sections` has
-the names.
+the names. Those that begin with second- come from a run on another card, and stay as they are if
+none is given.
 """
 
 import argparse
@@ -22,10 +23,12 @@ class ReportError(Exception):
 
 
 def fill_page(page: str, sections: dict[str, str]) -> str:
-    """Every section comes from the one run, so that a page never mixes cards."""
+    """A run fills all of its sections, so that no table stands under another run's setup."""
     names = MARKED_SECTION.findall(page)
     if len(names) != page.count("<!-- bench:"):
         raise ReportError("a page needs pairs of <!-- bench:NAME --> and <!-- /bench:NAME -->")
+    if not any(name.startswith(tables.SECOND) for name in sections):
+        names = [name for name in names if not name.startswith(tables.SECOND)]
     if missing := [name for name in names if name not in sections]:
         raise ReportError(
             f"the run has no figures for {', '.join(missing)}; it fills {', '.join(sections)}. "
@@ -33,20 +36,24 @@ def fill_page(page: str, sections: dict[str, str]) -> str:
         )
 
     def filled(match: re.Match[str]) -> str:
-        name = match[1]
+        if (name := match[1]) not in names:
+            return match[0]
         return f"<!-- bench:{name} -->\n\n{sections[name]}\n\n<!-- /bench:{name} -->"
 
     return MARKED_SECTION.sub(filled, page)
 
 
-def publish(results: Results, root: Path, *, with_failures: bool = False) -> None:
-    if results.our_failures and not with_failures:
-        row = results.our_failures[0]
-        raise ReportError(
-            f"{row.implementation} failed on {row.workload}: {row.failure}. "
-            "Pass --with-failures to publish it as failed."
-        )
-    sections = tables.sections(results)
+def publish(
+    results: Results, root: Path, second: Results | None = None, *, with_failures: bool = False
+) -> None:
+    for run in filter(None, (results, second)):
+        if run.our_failures and not with_failures:
+            row = run.our_failures[0]
+            raise ReportError(
+                f"{row.implementation} failed on {row.workload} on the {run.device}: "
+                f"{row.failure}. Pass --with-failures to publish it as failed."
+            )
+    sections = tables.sections(results) | (tables.second_sections(second) if second else {})
     pages = {name: fill_page((root / name).read_text("utf-8"), sections) for name in PAGES}
 
     from tools.bench import charts  # only the charts need matplotlib
@@ -59,6 +66,12 @@ def publish(results: Results, root: Path, *, with_failures: bool = False) -> Non
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.report", description=__doc__)
     parser.add_argument("results", type=Path, help="a file from `python -m tools.bench --json`")
+    parser.add_argument(
+        "--second",
+        type=Path,
+        metavar="FILE",
+        help="a run on another card, of at least the serving, shared and decode workloads",
+    )
     parser.add_argument("--root", type=Path, default=Path(__file__).parents[2], help="the checkout")
     parser.add_argument(
         "--with-failures", action="store_true", help="even if a call of ours failed"
@@ -66,7 +79,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     try:
         results = Results.load(arguments.results)
-        publish(results, arguments.root, with_failures=arguments.with_failures)
+        second = arguments.second and Results.load(arguments.second)
+        publish(results, arguments.root, second, with_failures=arguments.with_failures)
     except (OSError, ReportError) as failure:
         sys.exit(f"Nothing was written: {failure}")
 

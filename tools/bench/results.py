@@ -14,6 +14,7 @@ FLOOR = "floor"
 BASELINE_PREFIX = "baseline-"  # before the name of one of ours, as another checkout has it
 
 KINDS = {"decode": "Paged decode", "prefill": "Prefill", "mla": "MLA decode"}
+STEP_KINDS = {"serving": "A server's steps", "shared": "Shared prefixes"}
 PEER_LABELS = {
     "flash-mla": "FlashMLA",
     "flash-attention-3": "FA3",

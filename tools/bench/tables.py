@@ -1,5 +1,6 @@
 """Markdown of one run's results."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,6 +12,7 @@ from tools.bench.results import (
     OURS_NO_PDL,
     OURS_WRAPPER,
     PEER_LABELS,
+    STEP_KINDS,
     Measurement,
     Results,
     is_ours,
@@ -63,24 +65,31 @@ HOST_COUNTERPARTS = {
 
 SUSTAINED = "sustained-prefill"
 # The groups of workloads that have a mean, and a row in the summary.
-SUMMARISED = {**KINDS, SUSTAINED: "Prefill, at the power limit", "serving": "A server's steps"}
+SUMMARISED = {**STEP_KINDS, **KINDS, SUSTAINED: "Prefill, at the power limit"}
+SECOND = "second-"  # before the name of a section that a run on another card fills
 NOTABLE_COST = 0.03  # a workload that slows down by less gets no row of its own
 
 
 def sections(results: Results) -> dict[str, str]:
     """The text that this run has figures for, by the name of its marker in the docs."""
     groups = [group for kind in KINDS for group in (kind, f"extra-{kind}")]
-    groups += (SUSTAINED, "serving", "shared")
+    groups += (SUSTAINED, *STEP_KINDS)
     texts = {
         "setup": setup(results),
         "summary": summary_table(results),
         **{group: speed_table(results, group) for group in groups},
         "invariance": cost_table(results, OURS_INVARIANT, "With batch invariance"),
+        "serving-invariance": invariant_steps_table(results),
         "wrappers": cost_table(results, OURS_WRAPPER, "Through a wrapper"),
         "host": host_table(results),
         "steps": steps_table(results),
     }
     return {name: text for name, text in texts.items() if text}
+
+
+def second_sections(results: Results) -> dict[str, str]:
+    """The same, for a shorter run on another card."""
+    return {SECOND + name: text for name, text in sections(results).items()}
 
 
 def setup(results: Results) -> str:
@@ -141,17 +150,43 @@ def speed_table(results: Results, group: str) -> str:
         columns["Our TFLOP/s"] = column(lambda name: results.find(name).tflops, "{:,.0f}")
     columns["% of roofline"] = column(results.share_of_floor, "{:.0%}")
     columns["Error"] = column(lambda name: results.find(name).error, "{:.1e}")
-    means = {}
-    for name, header in ((OURS, "Over best peer"), (OURS_NO_PDL, "The same, no PDL")):
+    speedups = {"Over best peer": OURS, "The same, no PDL": OURS_NO_PDL}
+    for header, name in speedups.items():
         columns[header] = column(partial(results.speedup, implementation=name), "{:.3f}x")
-        means[header] = _number(results.geomean_speedup(workloads, name), "**{:.3f}x**")
 
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     rows = list(zip(*columns.values(), strict=True))
-    if group in SUMMARISED and any(means.values()):
-        means["Workload"] = "**Geometric mean**"
-        rows.append([means.get(header, "") for header in columns])
+    averaged = {"**Geometric mean**": workloads} if group in SUMMARISED else {}
+    averaged["**Geometric mean of `mixed-*`**"] = results.workloads(f"{group}-mixed")
+    for label, some in averaged.items():
+        means = {
+            header: _number(results.geomean_speedup(some, name), "**{:.3f}x**")
+            for header, name in speedups.items()
+        }
+        if any(means.values()):
+            rows.append([label, *(means.get(header, "") for header in list(columns)[1:])])
     return _markdown(list(columns), rows)
+
+
+def invariant_steps_table(results: Results) -> str:
+    """Unsplit FlashAttention-3 is what engines use for batch invariance."""
+    rows = []
+    for kind, title in STEP_KINDS.items():
+        workloads = results.workloads(kind)
+        speedups = {
+            name.removeprefix("serving-"): ratio
+            for name in workloads
+            if (ratio := results.time_ratio(name, "flash-attention-3-unsplit", OURS_INVARIANT))
+        }
+        if speedups:
+            lowest = min(speedups, key=speedups.__getitem__)
+            is_whole = len(speedups) == len(workloads)
+            mean = f"{statistics.geometric_mean(speedups.values()):.2f}x" if is_whole else ""
+            count = f"{len(speedups)} of {len(workloads)}"
+            rows.append([title, count, mean, f"{speedups[lowest]:.2f}x, on `{lowest}`"])
+    table = _markdown(["", "Steps compared", "Geometric mean", "Lowest"], rows)
+    caption = "This is our speedup with `batch_invariant=True` over FA3 without splits."
+    return table and f"{caption}\n\n{table}"
 
 
 def cost_table(results: Results, variant: str, label: str) -> str:
