@@ -1,8 +1,7 @@
 """Writes the code that packs a call's launches and makes them.
 
-Fields that never change are packed here, once. Those that follow from sizes join them in a
-template at each resize. A call writes its addresses and scales over the template, but only those
-that differ from its stream's previous call.
+Fields that never change are packed here, once, and each stream gets its own copy of them. A call
+writes its sizes, addresses and scales into that copy, unless they are already there.
 """
 
 import ctypes
@@ -10,7 +9,7 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Container
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
@@ -20,7 +19,6 @@ from cubin_dispatch._runtime.limits import check_launch
 from cubin_dispatch._runtime.source import Source
 from cubin_dispatch._runtime.target import (
     GRID_OFFSET,
-    LAUNCH_BYTES,
     MAP_ADDRESS_BYTES,
     MAP_BYTES,
     NUM_STAGES,
@@ -30,6 +28,9 @@ from cubin_dispatch._runtime.target import (
 )
 
 _FLOAT32_LIMIT = 2.0**128 - 2.0**103  # rounds to infinity
+_LAUNCH_ALIGNMENT = 64
+# A query's map follows from the token count alone, which recurs far more often than all sizes do.
+_MAX_ENCODINGS = 4096  # of 300 bytes each
 
 
 def _too_large(name: str, value: Any, code: str) -> InvalidArgumentError:
@@ -100,15 +101,17 @@ class LaunchWriter:
         self.slots: dict[str, None] = {}
         # For each variable, the lines that check and write it, without repeats.
         self.variables: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        self._copies: list[str] = []
+        self._sized: dict[str, str] = {}  # what new sizes assign to, and the expression for each
+        self._codes: dict[str, None] = {}  # of the views that the lines write through
+        self._fixed: list[bytes] = []
         self._launches: list[str] = []
 
     def add(self, spec: LaunchSpec) -> None:
         check_launch(spec, self._target.device.arch)
         constant, launcher = self._resize.constant, self._target.launcher(spec)
         size = PARAMS_OFFSET + ctypes.sizeof(spec.params_type)
-        start, layout = LAUNCH_BYTES * len(self._copies), _layout_of(spec.params_type)
-        fixed, sized = bytearray(launcher.config).ljust(size, b"\0"), []
+        start, layout = sum(map(len, self._fixed)), _layout_of(spec.params_type)
+        fixed = bytearray(launcher.config).ljust(size + -size % _LAUNCH_ALIGNMENT, b"\0")
         fields = [(name, *layout[name], value) for name, value in spec.fields.items()]
         fields += [("grid", GRID_OFFSET + 4 * i, "I", x) for i, x in enumerate(spec.grid)]
         for name, offset, code, value in fields:
@@ -116,7 +119,7 @@ class LaunchWriter:
                 self._write_address(value.address, start + offset)
                 offset, code = offset + MAP_ADDRESS_BYTES, f"{MAP_BYTES - MAP_ADDRESS_BYTES}s"
                 if isinstance(rest := self._encoded(value), str):
-                    sized.append((offset, code, rest))
+                    self._sized[self._place(start + offset, code)] = rest
                 else:
                     struct.pack_into(code, fixed, offset, rest)
             elif isinstance(value, Address):
@@ -127,56 +130,64 @@ class LaunchWriter:
                 if not isinstance(value, bytes):
                     _check_fits(name, value, code)
                 if isinstance(value, Size):
-                    sized.append((offset, code, self._resize.number(value)))
+                    self._sized[self._place(start + offset, code)] = self._resize.number(value)
                 else:
                     struct.pack_into("<" + code, fixed, offset, value)
-        template = self._template(bytes(fixed), sorted(sized))
-        self.variables["_stream"][f"_words[{(start + STREAM_OFFSET) // 8}] = _stream"] = None
+        self.variables["_stream"][f"{self._place(start + STREAM_OFFSET, 'Q')} = _stream"] = None
         function, _, launch, recover = map(constant, launcher)
         arguments = f"_config, {function}, _arguments, None"
         self._launches += (
-            f"_config, _arguments = _stage.pointers[{len(self._copies)}]",
+            f"_config, _arguments = _stage.pointers[{len(self._fixed)}]",
             f"if _status := {launch}({arguments}): {recover}(_status, {arguments})",
         )
-        self._copies.append(f"_memory[{start}:{start + size}] = {template}")
+        self._fixed.append(bytes(fixed))
 
     def lines(self) -> list[str]:
         """All refusals come before the first launch."""
-        stages, token = self._resize.constant(self._target.stages), self._resize.assign("object()")
-        previous = [f"_old{name}" for name in self.variables]
-        staging = [
-            "_memory, _words, _floats = _stage.views",
-            f"if _stage.template is {token}: {', '.join(previous)}, = _stage.values",
-            "else:",
-            f" _stage.template = {' = '.join(previous)} = None",
-            *(" " + copy for copy in self._copies),
-            "_stage.template = None",  # in case a refusal leaves it half written
-        ]
-        for name, writes in self.variables.items():
-            staging += (f"if {name} != _old{name}:", *(" " + line for line in writes))
-        staging.append(f"_stage.template, _stage.values = {token}, ({', '.join(self.variables)},)")
-        locked = (" " + line for line in (*staging, *self._launches))
-        head = [f"_stage = {stages}[_stream % {NUM_STAGES}]", "with _stage.lock:"]
-        return [*head, *locked] if self._launches else []
+        if not self._launches:
+            return []
+        names = [*self.variables]
+        writes: list[str] = []
+        if self._sized:  # each resize makes a new list, so its identity stands for the sizes
+            names.append(sized := self._resize.assign(f"[{', '.join(self._sized.values())}]"))
+            writes += (f"if {sized} is not _old{sized}:", f" {', '.join(self._sized)}, = {sized}")
+        for name, lines in self.variables.items():
+            writes += (f"if {name} != _old{name}:", *(" " + line for line in lines))
+        locked = (
+            f"{', '.join(f'_as_{code}' for code in self._codes)}, = _stage.views",
+            f"{', '.join(f'_old{x}' for x in names)}, = _stage.values or {(None,) * len(names)}",
+            "_stage.values = None",  # in case a refusal leaves it half written
+            *writes,
+            f"_stage.values = ({', '.join(names)},)",
+            *self._launches,
+        )
+        stages = self._target.stages.reserved_for(self._fixed, "".join(self._codes))
+        head = f"_stage = {self._resize.constant(stages)}[_stream % {NUM_STAGES}]"
+        return [head, "with _stage.lock:", *(" " + line for line in locked)]
 
-    def _template(self, fixed: bytes, sized: list[tuple[int, str, str]]) -> str:
-        codes, items, end = "<", [], 0
-        for offset, code, expression in (*sized, (len(fixed), "", "")):
-            if offset > end:
-                codes += f"{offset - end}s"
-                items.append(self._resize.constant(fixed[end:offset]))
-            codes, end = codes + code, offset + struct.calcsize(code)
-            items.append(expression)
-        pack = self._resize.constant(struct.Struct(codes).pack)
-        return self._resize.assign(f"{pack}({', '.join(items)})")
+    def _place(self, offset: int, code: str) -> str:
+        """Where to assign a field of the stage. It must be aligned, as C aligns it."""
+        size = struct.calcsize(code)
+        view, index = code, str(offset // size)
+        if code.endswith("s"):
+            view, index = "B", f"{offset}:{offset + size}"
+        self._codes[view] = None
+        return f"_as_{view}[{index}]"
 
     def _encoded(self, spec: TensorMap) -> bytes | str:
         """The map's bytes after its address, or an expression for them."""
         encode = self._target.map_encoder(spec)
         shape = (spec.dims, spec.strides, spec.box, spec.tensor_bytes)
-        if any(isinstance(x, Size) for x in (*spec.dims, *spec.strides, *spec.box, shape[3])):
+        numbers: tuple[Any, ...] = (*spec.dims, *spec.strides, *spec.box, spec.tensor_bytes)
+        sizes = {x.name: x for x in numbers if isinstance(x, Size)}
+        if not sizes:
+            return encode(*shape)
+        if len(sizes) > 1:  # a cache's keys would be tuples, which set off the garbage collector
             return self._resize.constant(encode) + self._resize.number(shape)
-        return encode(*shape)
+        source = Source(given=sizes)
+        source.lines.append(f"return {source.constant(encode)}{source.number(shape)}")
+        cached = lru_cache(_MAX_ENCODINGS)(source.define("encode", *sizes))
+        return self._resize.constant(cached) + self._resize.number((*sizes.values(),))
 
     def _write_address(self, pointer: Address, offset: int) -> None:
         self.slots[pointer.slot] = None
@@ -184,6 +195,8 @@ class LaunchWriter:
         lines, constant, mask = self.variables[base], self._resize.constant, pointer.alignment - 1
         if isinstance(offset_bytes := pointer.offset_bytes, Size) or offset_bytes:
             address = f"{base} + {self._resize.number(offset_bytes)}"
+        if isinstance(offset_bytes, Size):  # new sizes move the address, even if its base stays
+            self._sized[f"_old{base}"] = "None"
         faults = [f"not {base}"] * (pointer.slot in self._never_null)
         if pointer.round_up:
             address = f"{address} + {mask} & {~mask}"
@@ -194,7 +207,7 @@ class LaunchWriter:
         if faults and not any(line.startswith(check) for line in lines):
             refusal = constant(partial(bad_address, pointer.name, pointer.alignment))
             lines[f"{check}{refusal}({base} and {address})"] = None
-        lines[f"_words[{offset // 8}] = {address}"] = None
+        lines[f"{self._place(offset, 'Q')} = {address}"] = None
 
     def _write_scale(self, number: Number, offset: int) -> None:
         constant, given = self._resize.constant, number.slot
@@ -203,6 +216,6 @@ class LaunchWriter:
         lines = (
             f"{value} = {constant(_as_float)}({given}) * {float(number.factor)!r}",
             f"if not {-_FLOAT32_LIMIT} < {value} < {_FLOAT32_LIMIT}: raise {refusal}",
-            f"_floats[{offset // 4}] = {value}",
+            f"{self._place(offset, 'f')} = {value}",
         )
         self.variables[given] |= dict.fromkeys(lines)

@@ -11,12 +11,13 @@ from cubin_dispatch._core.sizes import Condition, Size, text_of
 
 
 class Source:
-    def __init__(self) -> None:
+    def __init__(self, given: Iterable[str] = ()) -> None:
+        """The sizes named in `given` are parameters, even if they have a formula."""
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {}
         self._head: list[str] = []
         self._numbers: list[Any] = []
-        self._computed: set[str] = set()
+        self._computed = set(given)
 
     def constant(self, value: object) -> str:
         self.namespace[name := f"_c{len(self.namespace)}"] = value

@@ -3,8 +3,9 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from cubin_dispatch._core.launch import Dim3, LaunchSpec, Selection, TensorMap
@@ -14,7 +15,7 @@ MAP_BYTES, MAP_ADDRESS_BYTES = 128, 8
 # A launch is staged as a CUlaunchConfig, and then the kernel's params.
 GRID_OFFSET, STREAM_OFFSET, PARAMS_OFFSET = 0, 32, 64
 _pack_config = struct.Struct("3I20sQ24s").pack_into  # the grid, the block, the stream, the rest
-LAUNCH_BYTES, MAX_LAUNCHES = 8 << 10, 8  # of one call. A single launch may fill all the room
+_ANY_LAUNCH_BYTES = 64 << 10  # params have less than 32 KiB
 NUM_STAGES = 31  # a prime, since stream handles are aligned addresses
 
 # From a map's dims, strides, box and tensor_bytes to all of its bytes after the address.
@@ -24,19 +25,19 @@ MapEncoder = Callable[[tuple[int, ...], tuple[int, ...], tuple[int, ...], int], 
 class Stage:
     """The memory in which a stream's calls are packed. The driver copies it at each launch.
 
-    A call holds the lock until its last launch, since its launches may pass results on through
-    scratch that the stream's other calls use.
+    All stages of a stream share one lock. A call holds it until its last launch, since its launches
+    may pass results on through scratch that the stream's other calls use.
     """
 
-    __slots__ = ("lock", "pointers", "template", "values", "views")
+    __slots__ = ("lock", "pointers", "values", "views")
 
-    def __init__(self) -> None:
-        memory = memoryview(bytearray(MAX_LAUNCHES * LAUNCH_BYTES))
-        self.lock, self.views = threading.Lock(), (memory, memory.cast("Q"), memory.cast("f"))
-        # What the memory holds: a plan's template, and the addresses and scales written over it.
-        self.template: object = None
-        self.values: tuple[Any, ...] = ()
-        configs = [ctypes.c_char.from_buffer(memory, i * LAUNCH_BYTES) for i in range(MAX_LAUNCHES)]
+    def __init__(self, lock: "threading.Lock", launches: Sequence[bytes], codes: str) -> None:
+        """The memory starts out as `launches`, and has a view for each of `struct`'s `codes`."""
+        memory: Any = memoryview(bytearray().join(launches))
+        self.lock, self.views = lock, tuple(map(memory.cast, codes))
+        self.values: tuple[Any, ...] | None = None  # what the previous call wrote, if known
+        starts = accumulate(map(len, launches[:-1]), initial=0)
+        configs = [ctypes.c_char.from_buffer(memory, start) for start in starts]
         # For each launch: to its config, and to the array of one pointer to its params.
         self.pointers = [
             (ctypes.byref(x), ctypes.byref(ctypes.c_void_p(ctypes.addressof(x) + PARAMS_OFFSET)))
@@ -44,11 +45,22 @@ class Stage:
         ]
 
 
+def _stage_for_any_launch(number: int) -> Stage:
+    return Stage(threading.Lock(), [bytes(_ANY_LAUNCH_BYTES)], "B")
+
+
 class Stages(dict[int, Stage]):
     """By a stream's handle modulo NUM_STAGES, so that they stay few."""
 
+    def __init__(self, make: Callable[[int], Stage] = _stage_for_any_launch) -> None:
+        self._make = make
+
     def __missing__(self, number: int) -> Stage:
-        return self.setdefault(number, Stage())
+        return self.setdefault(number, self._make(number))
+
+    def reserved_for(self, launches: Sequence[bytes], codes: str) -> "Stages":
+        """Others with the same locks, whose memory no other launches overwrite."""
+        return Stages(lambda number: Stage(self[number].lock, launches, codes))
 
 
 class Launcher(NamedTuple):
@@ -99,7 +111,6 @@ class ReadyLaunch:
         arguments = self._arguments.get(stage) or self._point_into(stage)
         memory, config, (x, y, z) = stage.views[0], stage.pointers[0][0], grid
         with stage.lock:
-            stage.template = None
             _pack_config(memory, 0, x, y, z, self._block, stream, self._attributes)
             memory[PARAMS_OFFSET : PARAMS_OFFSET + len(params)] = params
             if status := self._launch(config, self._function, arguments, None):

@@ -18,6 +18,7 @@ from cubin_dispatch import (
 )
 from cubin_dispatch._artifacts import open_bundle
 from cubin_dispatch._torch import guards
+from cubin_dispatch._torch.device import gpu_of
 from tests.support.calls import dry_launch, fields_of, flashinfer_call, native_call, trtllm_decode
 from tests.support.fake_driver import LARGE_TENSOR_BIT, context_of
 
@@ -123,6 +124,14 @@ def test_tensors_on_two_gpus_are_refused(driver):
     with pytest.raises(ValueError, match="kv_lens is on cuda:0, but query is on cuda:1"):
         decode(**call_on(1) | {"kv_lens": native_call()["kv_lens"]})
     assert not driver.launches
+
+
+def test_every_plan_holds_its_streams_one_lock_while_it_launches(driver):
+    call, were_held = native_call(), []
+    lock = gpu_of(torch.device("cuda")).stages[0].lock
+    driver._cuLaunchKernelEx = lambda *_: were_held.append(lock.locked())
+    decode(**call), decode(**call, window_left=5)
+    assert were_held == [True, True]
 
 
 def test_threads_that_start_together_load_once_and_launch_their_own_tensors(driver):

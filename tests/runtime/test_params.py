@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from cubin_dispatch import InvalidArgumentError
 from cubin_dispatch._core.launch import Address, Kernel, LaunchSpec, Number, TensorMap
 from cubin_dispatch._core.problem import Device
+from cubin_dispatch._core.sizes import Trace
 from cubin_dispatch._core.struct_layout import TensorMapBytes
 from cubin_dispatch._runtime.params import LaunchWriter, address_of
 from cubin_dispatch._runtime.recorder import Recorder
@@ -64,6 +65,21 @@ def test_the_packer_writes_what_ctypes_would(case):
     pack = packer_of(fields)
     for by_name, expected in calls:
         assert pack(**by_name) == bytes(expected)
+
+
+def test_new_sizes_move_an_address_whose_offset_follows_from_them():
+    fields = {"scratch": Address("space", "space", 8 * Trace({}).size("size", 2), alignment=16)}
+    kernel, target = Kernel("k", "k.cubin", 0, 32, 0, None), Recorder(Device(90, 132))
+    writer = LaunchWriter(source := Source(), target, never_null=())
+    writer.add(LaunchSpec(kernel, (1, 1, 1), DecodeParams, fields, False))
+    lines = writer.lines()
+    source.lines += (f"_stream, {address_of('space')} = 0, 1024", *lines)
+    launch = source.define("launch", "size")
+    launch(2), launch(4)
+    with pytest.raises(ValueError, match="space starts at address 0x408"):
+        launch(1)
+    launch(4)
+    assert [x.params.scratch for x in target.launches] == [1040, 1056, 1056]
 
 
 def test_no_integer_field_wraps_or_rounds():

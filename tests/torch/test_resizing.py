@@ -2,6 +2,8 @@
 
 import gc
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+import cubin_dispatch
 from cubin_dispatch._torch import dispatch, entry
 from cubin_dispatch._torch.plan import Plan
 from tests.support import sized_calls
@@ -117,6 +120,47 @@ def test_a_size_beyond_its_field_is_refused_by_a_resized_plan_too(gpu):
     call(sized_calls.prefill, Model(), Step(q_len=100))
     with pytest.raises(ValueError, match="max_q_len=2147483648 does not fit"):
         call(sized_calls.prefill, Model(), Step(q_len=1 << 31))
+
+
+def test_a_refusal_leaves_nothing_of_its_sizes_to_the_next_call(gpu):
+    def prefill(step, shift=0):
+        new = sized_calls.Tensors(Model(), step)
+        query = new.new(step.tokens * 8 * 128 + shift)[shift:].view(-1, 8, 128)
+        pages = (*new.pages(), new.offsets(), step.q_len)
+        return cubin_dispatch.prefill(query, new.cache(), *pages, kv_layout="HND")
+
+    usual = Step(q_len=100, tokens=300)
+    expected = outcome(gpu, lambda: prefill(usual))
+    with pytest.raises(ValueError, match="query starts at address"):
+        prefill(replace(usual, tokens=310, start=1), shift=1)
+    assert outcome(gpu, lambda: prefill(usual)) == expected
+
+
+def test_threads_on_one_stream_each_launch_at_their_own_sizes(gpu):
+    def work(tokens):
+        return call(sized_calls.prefill, Model(), Step(q_len=100, tokens=tokens, start=tokens))
+
+    counts, interval = [*range(300, 320)] * 10, sys.getswitchinterval()
+    expected = [outcome(gpu, lambda x=x: work(x))[1][0][-1] for x in counts[:20]]
+    gpu.launches.clear()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, counts))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(x.raw_params for x in gpu.launches) == sorted(expected * 10)
+
+
+def test_a_token_count_that_recurs_is_not_encoded_again(gpu):
+    def maps_encoded(tokens, width):
+        gpu.tensor_maps.clear()
+        call(sized_calls.prefill, Model(), Step(q_len=100, tokens=tokens, width=width))
+        assert gpu.arguments_of(gpu.launches[-1].params.q_map)["dims"][2] == tokens
+        return len(gpu.tensor_maps)
+
+    maps_encoded(300, 8)
+    assert [maps_encoded(*x) for x in ((301, 8), (300, 9), (301, 10))] == [1, 0, 0]
 
 
 def server_steps(count, entry_point):
