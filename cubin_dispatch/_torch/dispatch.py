@@ -6,7 +6,7 @@ from cubin_dispatch._core.cache import Cache
 from cubin_dispatch._ops.signature import Signature
 from cubin_dispatch._runtime.target import target_override
 from cubin_dispatch._torch.guards import Repeat, never
-from cubin_dispatch._torch.plan import Attended, Plan, SizedPlan
+from cubin_dispatch._torch.plan import Attended, Launch, Plan
 
 _MAX_LAYOUTS = 32  # for one set of options: a model has few kinds of layer
 _RECENT = 4  # a warm call tries only so many, since each costs half a microsecond
@@ -22,23 +22,25 @@ def _to_front(key: tuple[Signature, tuple[Any, ...]], plan: Plan, known: tuple[P
     plans.put(key, (plan, *(x for x in known if x is not plan))[:_MAX_LAYOUTS])
 
 
-def prepare(signature: Signature, options: tuple[Any, ...], operands: tuple[Any, ...]) -> SizedPlan:
+def prepare(signature: Signature, options: tuple[Any, ...], operands: tuple[Any, ...]) -> Launch:
     """Checks the call and loads its kernels, unless an earlier one has."""
     try:
         known = plans.get((signature, options), ()) if target_override.get() is None else None
     except TypeError:  # an option that cannot be hashed
         known = None
     if known is None:
-        return Plan(signature, options, operands, is_kept=False).latest
+        return Plan(signature, options, operands, is_kept=False).launch
     for plan in known:
         if (sizes := plan.read_sizes(operands)) is not None:
-            if plan not in known[:_RECENT]:
-                _to_front((signature, options), plan, known)
+            if plan is not known[0]:
+                plan.late_finds += 1
+                if plan.late_finds >= _PATIENCE or plan not in known[:_RECENT]:
+                    _to_front((signature, options), plan, known)
             return plan.at(sizes, operands)
     # So many layouts suggest that the number of pages or the workspace keeps changing too.
     plan = Plan(signature, options, operands, is_kept=True, pools_vary=len(known) >= 2)
     _to_front((signature, options), plan, known)
-    return plan.latest
+    return plan.launch
 
 
 def run_eagerly(
@@ -48,15 +50,20 @@ def run_eagerly(
         known = plans[signature, options]
     except (KeyError, TypeError):
         known = ()  # planning in here would chain a refusal to this exception
-    if known and (result := known[0].latest.repeat(operands)) is not None:
-        return result
+    if known:
+        if (repeat := known[0].repeat) is not never:
+            if (result := repeat(operands)) is not None:
+                return result
+        # Its latest sizes were new, so it is a likelier match than any plan behind it.
+        elif target_override.get() is None and (sizes := known[0].read_sizes(operands)) is not None:
+            return known[0].at(sizes, operands)(operands)
     for plan in known[1:_RECENT]:
-        if (result := plan.latest.repeat(operands)) is not None:
+        if (result := plan.repeat(operands)) is not None:
             plan.late_finds += 1
             if plan.late_finds >= _PATIENCE:
                 _to_front((signature, options), plan, known)
             return result
-    return prepare(signature, options, operands).launch(operands)
+    return prepare(signature, options, operands)(operands)
 
 
 def hold(signature: Signature, options: tuple[Any, ...], operands: tuple[Any, ...]) -> Repeat:

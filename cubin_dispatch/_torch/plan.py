@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from cubin_dispatch._runtime.driver import Gpu
 
 Attended = Tensor | tuple[Tensor, Tensor]  # `out`, or `(out, lse)`
+Launch = Callable[[tuple[Any, ...]], Attended]  # takes a call's operands, and makes the call
 
 _MAX_BRANCHES = 64  # only a size that a selector needs the very value of can have so many
 _MAX_SIZES = 8  # for the kinds of layer that share a plan and take turns within a step
@@ -32,16 +33,6 @@ _POOL_AXES = dict.fromkeys(
     ("key", "value", "key_scales", "value_scales", "window_cache", "workspace", "counters"),
     slice(1),
 )
-
-
-class SizedPlan:
-    """A plan at one set of sizes. Both functions take a call's operands, and make the call."""
-
-    __slots__ = ("launch", "repeat")
-
-    def __init__(self, launch: Callable[[tuple[Any, ...]], Attended]) -> None:
-        self.launch = launch
-        self.repeat: Repeat = never
 
 
 class _Variant(NamedTuple):
@@ -109,8 +100,11 @@ def _write_launch(
 class Plan:
     """Its variants form a tree: each is tried where one of its parent's conditions fails.
 
-    Threads and streams share all of this. What a call changes is in its stream's Stage.
+    Threads and streams share all of this. What a call changes is in a Stage of its stream.
     """
+
+    launch: Launch  # for the call that the plan was made for
+    repeat: Repeat  # for the latest sizes
 
     def __init__(
         self,
@@ -127,36 +121,37 @@ class Plan:
         self._varying: list[Varying] = []
         named = dict(zip(signature.operands, operands, strict=True))
         if not is_kept:
-            self.latest = SizedPlan(self._trace(named, []).resize())
+            self.launch = self._trace(named, []).resize()
             return
         axes = signature.operation.varying_axes(Arguments(signature, options, operands))
         self._varying = find_varying(named, {**_POOL_AXES, **axes} if pools_vary else axes)
         self._root, self._guard = self._trace(named, []), Guard(named, self._varying)
         self.read_sizes = self._guard.read_sizes
-        self._sized = Cache[tuple[int, ...], SizedPlan](_MAX_SIZES)
-        self.at(cast(tuple[int, ...], self.read_sizes(operands)), operands)
+        self._sized: dict[tuple[int, ...], tuple[Launch, Repeat]] = {}
+        self.launch = self.at(cast(tuple[int, ...], self.read_sizes(operands)), operands)
 
-    def at(self, sizes: tuple[int, ...], operands: tuple[Any, ...]) -> SizedPlan:
+    def at(self, sizes: tuple[int, ...], operands: tuple[Any, ...]) -> Launch:
         """`sizes` are those of the operands."""
         if (sized := self._sized.get(sizes)) is None:
-            sized = self._sized.put(sizes, SizedPlan(self._resize(sizes, operands)))
-        elif sized.repeat is never:  # sizes that come twice are likely to come for every layer
-            sized.repeat = self._guard.repeater(operands, sizes, sized.launch)
-        self.latest = sized
-        return sized
+            variant = self._root
+            while type(answer := variant.resize(*sizes)) is tuple:
+                variant = variant.branches.get(answer) or self._branch(variant, answer, operands)
+            if len(self._sized) >= _MAX_SIZES:  # unlike dropping the oldest, this needs no lock
+                self._sized.clear()
+            sized = self._sized[sizes] = answer, never
+        elif sized[1] is never:  # sizes that come twice are likely to come for every layer
+            sized = self._sized[sizes] = sized[0], self._guard.repeater(operands, sizes, sized[0])
+        launch, self.repeat = sized
+        return launch
 
     def hold(self, sizes: tuple[int, ...], operands: tuple[Any, ...]) -> Repeat:
-        return self._guard.repeater(operands, sizes, self.at(sizes, operands).launch, is_held=True)
+        return self._guard.repeater(operands, sizes, self.at(sizes, operands), is_held=True)
 
-    def _resize(self, sizes: tuple[int, ...], operands: tuple[Any, ...]) -> Any:
-        variant = self._root
-        while (answer := variant.resize(*sizes)).__class__ is tuple:
-            if (branch := variant.branches.get(answer)) is None:
-                named = dict(zip(self._signature.operands, operands, strict=True))
-                branch = self._trace(named, variant.known[: answer[0]])
-                variant.branches.put(answer, branch)
-            variant = branch
-        return answer
+    def _branch(
+        self, parent: _Variant, failure: tuple[int, object], operands: tuple[Any, ...]
+    ) -> _Variant:
+        named = dict(zip(self._signature.operands, operands, strict=True))
+        return parent.branches.put(failure, self._trace(named, parent.known[: failure[0]]))
 
     def _trace(self, operands: Mapping[str, Any], known: list[tuple[str, object]]) -> _Variant:
         """Checks the call and selects for it. The `known` conditions need no second check."""

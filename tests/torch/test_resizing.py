@@ -86,7 +86,7 @@ def outcome(driver, work):
 def assert_served_as_if_new(driver, work):
     """A plan that is not kept is made from plain integers, and so is an independent answer."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(entry, "run_eagerly", lambda *x: Plan(*x, False).latest.launch(x[2]))
+        patch.setattr(entry, "run_eagerly", lambda *x: Plan(*x, False).launch(x[2]))
         expected = outcome(driver, work)
     for _ in range(3):  # resized, seen again, and repeated
         assert outcome(driver, work) == expected
@@ -161,6 +161,15 @@ def test_a_token_count_that_recurs_is_not_encoded_again(gpu):
 
     maps_encoded(300, 8)
     assert [maps_encoded(*x) for x in ((301, 8), (300, 9), (301, 10))] == [1, 0, 0]
+
+
+def test_a_plan_that_is_always_resized_overtakes_newer_ones(gpu):
+    call(sized_calls.decode, Model(), Step())
+    ((used,),) = dispatch.plans.values()
+    call(sized_calls.decode, Model(heads=16), Step())
+    for width in range(9, 99):
+        call(sized_calls.decode, Model(), Step(width=width))
+    assert next(iter(dispatch.plans.values()))[0] is used
 
 
 def server_steps(count, entry_point):
