@@ -107,7 +107,9 @@ def test_a_resized_launch_is_a_new_plans_byte_for_byte(gpu, entry_point, model, 
         assert_served_as_if_new(gpu, lambda step=step: call(entry_point, model, step))
 
 
-@pytest.mark.parametrize("gpu", ["hopper", "blackwell"], indirect=True)
+@pytest.mark.parametrize(
+    "gpu", ["hopper", pytest.param("blackwell", marks=pytest.mark.network)], indirect=True
+)
 @pytest.mark.parametrize("field", ["batch", "q_len", "width", "max_kv_len"])
 def test_every_threshold_of_one_size_is_noticed(gpu, field):
     for value in range(70):
