@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import cubin_dispatch
 
 PACKAGE = Path(cubin_dispatch.__file__).parent
@@ -32,6 +34,7 @@ def test_the_store_the_cli_and_selection_load_neither_torch_nor_cuda():
     assert not packages_loaded_by(program) & {"torch", "cuda", "numpy"}
 
 
+@pytest.mark.slow
 def test_a_dry_run_needs_no_cuda_compiler_or_http_client():
     program = """
 import sys

@@ -124,6 +124,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(TYPES, st.dictionaries(KEYS, VALUES, max_size=3))
 def test_any_config_gives_sizes_or_a_refusal(config, model_type, fields):
     try:

@@ -185,6 +185,7 @@ def test_threads_share_one_download(sample, server):
     assert len(server.requests_for("a.cubin")) == 1
 
 
+@pytest.mark.slow
 def test_eight_processes_share_one_slow_download(sample, server):
     server.always["a.cubin"] = faults.slow(1)
     code = """

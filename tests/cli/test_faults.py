@@ -58,7 +58,10 @@ PASSING_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("kind", PASSING_FAULTS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x == "gzip-cut")) for x in PASSING_FAULTS],
+)
 def test_passing_faults_are_survived(get, server, sample, kind):
     server.faults["b.cubin"] += PASSING_FAULTS[kind]
     timeout = "0.5" if kind.startswith("stall") else "15"
@@ -122,6 +125,7 @@ def test_backoff_grows_and_is_jittered(get, server, monkeypatch):
     assert pauses[3] > 2 * pauses[0] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_date", [False, True])
 def test_retry_after_is_honoured_and_reported(get, server, as_date):
     def refuse(handler, body):
@@ -179,6 +183,7 @@ def test_timeout_counts_silence_not_duration(get, server):
     assert len(server.requests_for("b.cubin")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["dead", "overloaded", "empty"])
 def test_bad_mirror_is_not_tried_for_every_file(cli, new_server, fault):
     sample = Sample.numbered(300)

@@ -129,6 +129,7 @@ def test_url_may_be_a_mirror_or_the_bundle_itself(cli, server, sample, tmp_path,
     assert len(server.requests) <= len(sample.tree) + 2
 
 
+@pytest.mark.slow
 def test_sources_are_tried_in_order(cli, new_server, tmp_path, monkeypatch):
     """Source n has files 0 to n, so it should be asked for file n and all later ones."""
     sample = Sample.numbered(6)

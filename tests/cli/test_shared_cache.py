@@ -94,6 +94,7 @@ def test_stopped_process_does_not_block_the_others(get, server, sample, cache):
         finish(process)
 
 
+@pytest.mark.slow
 def test_download_that_advances_is_waited_for(get, server, sample):
     server.always["b.cubin"] = faults.drip(20, 0.1)
     process = start_cli("get", server.url, "--sha256", sample.pin)

@@ -167,6 +167,7 @@ CARELESS_VALUES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "name"),
     [

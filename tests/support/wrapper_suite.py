@@ -261,6 +261,7 @@ def test_multi_item_scoring(batch, kind, causal):
     case.compare(*case.results(wrapper), masks=masks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "page_size", "extra"),
     [

@@ -127,6 +127,7 @@ def test_the_number_of_tokens_may_depend_on_data(launches):
     assert [launch.params.batch_size for launch in launches] == [3, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_floats_that_change_are_followed(dynamic, launches):
     function, call = compiled(cubin_dispatch.decode, dynamic=dynamic), native_call()

@@ -107,6 +107,7 @@ def test_a_resized_launch_is_a_new_plans_byte_for_byte(gpu, entry_point, model, 
         assert_served_as_if_new(gpu, lambda step=step: call(entry_point, model, step))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "gpu", ["hopper", pytest.param("blackwell", marks=pytest.mark.network)], indirect=True
 )

@@ -54,6 +54,7 @@ def test_chunks_of_any_size_over_a_cache(bench, kind, cache, padding):
     bench.check(torch.cat(got, 1), eager(ids, keep).logits, keep)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*DECODERS, "mistral"])
 def test_continuous_batching(bench, kind, attention="cubin_dispatch", **options):
     ours, eager = bench.pair(kind, attention=attention)
@@ -178,6 +179,7 @@ def test_a_vision_encoder_with_no_mask_and_an_odd_head_dim(bench):
     bench.check(ours(pixels)[0], eager(pixels.float())[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["none", "right"])
 def test_cross_attention(bench, padding, cache):

@@ -47,6 +47,7 @@ def test_other_models_are_left_to_transformers(bench, calls):
     assert not calls
 
 
+@pytest.mark.slow
 def test_padded_steps(bench):
     """Graphs and compilation both pad a step with tokens and requests that do not exist."""
     uncompiled = transformers.CompileConfig(backend="eager", mode=None)

@@ -28,6 +28,7 @@ def gpu(driver, monkeypatch):
         yield driver
 
 
+@pytest.mark.slow
 @shares_fixtures
 @given(st.data())
 def test_masks_mean_what_they_mean_to_sdpa(calls, data):
@@ -129,6 +130,7 @@ def test_offsets_and_a_mask_both_hold(calls):
     check(got, *tensors, visible & (ids[:, None] == ids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_decodes_from_the_cache_where_it_lies(bench, calls, cache, padding):
