@@ -58,6 +58,8 @@ def decode(
     q_offsets: Tensor | None = None,
     softmax_scale: float | Tensor | None = None,
     out_scale: float | Tensor = 1.0,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
     window_left: int | None = None,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
@@ -67,6 +69,7 @@ def decode(
     return_lse: bool = False,
     pdl: bool = True,
     batch_invariant: bool = False,
+    shared_prefixes: bool = False,
 ) -> Attended:
     """Causal attention of each request's newest tokens over its pages.
 
@@ -76,11 +79,14 @@ def decode(
     page_table, kv_lens: int32 [requests, pages] and [requests]. Lengths include the new tokens.
     q_len: query tokens a request, 1 by default; with int32 [requests + 1] `q_offsets`, the most.
     softmax_scale, out_scale: multiply q.k and the result. The first defaults to head_dim ** -0.5.
+    k_scale, v_scale: multiply K and V as well. A tensor is float32, with one element or one for
+        each KV head.
     window_left: how many keys before its own a token sees.
     sinks: float32 [heads]; exp(sink) joins the softmax's denominator.
     soft_cap: logits become soft_cap * tanh(logit / soft_cap).
     pdl: let the launch overlap the end of the previous kernel.
     batch_invariant: a request's output is bitwise the same in any batch, at some cost in speed.
+    shared_prefixes: look for page tables that begin alike, and read those pages once for a group.
 
     Returns `out`, or `(out, lse)` with `return_lse`. LSE is float32 [tokens, heads], in base 2.
     """
@@ -89,9 +95,10 @@ def decode(
     key, value = (kv_cache, ...) if type(kv_cache) is Tensor else split_cache(kv_cache)
     return run(
         NATIVE_DECODE,
-        (kv_layout, window_left, soft_cap, out_dtype, return_lse, pdl, batch_invariant),
+        (kv_layout, window_left, soft_cap, out_dtype, return_lse, pdl, batch_invariant,
+         shared_prefixes),
         (query, key, value, out, lse, page_table, kv_lens, q_offsets, q_len, softmax_scale,
-         out_scale, sinks),
+         out_scale, k_scale, v_scale, sinks),
     )  # fmt: skip
 
 
@@ -106,6 +113,8 @@ def plan_decode(
     q_offsets: Tensor | None = None,
     softmax_scale: float | Tensor | None = None,
     out_scale: float | Tensor = 1.0,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
     window_left: int | None = None,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
@@ -115,11 +124,13 @@ def plan_decode(
     return_lse: bool = False,
     pdl: bool = True,
     batch_invariant: bool = False,
+    shared_prefixes: bool = False,
 ) -> DecodePlan:
     """Takes the arguments of `decode`, checks them and loads the kernel, but launches nothing."""
-    options = (kv_layout, window_left, soft_cap, out_dtype, return_lse, pdl, batch_invariant)
+    options = (kv_layout, window_left, soft_cap, out_dtype, return_lse, pdl, batch_invariant,
+               shared_prefixes)  # fmt: skip
     held = (page_table, kv_lens, q_offsets, _q_len_of(q_len, q_offsets), softmax_scale, out_scale)
-    return DecodePlan(options, query, kv_cache, out, lse, (*held, sinks))
+    return DecodePlan(options, query, kv_cache, out, lse, (*held, k_scale, v_scale, sinks))
 
 
 @lse_overloads
@@ -155,8 +166,7 @@ def prefill(
     q_offsets: int32 [requests + 1]; where each request's tokens start in `query`.
     max_q_len: no request has more query tokens.
     causal: the last query token sees the last key; otherwise every token sees every key.
-    q_scale, k_scale, v_scale: multiply Q, K and V, on top of the other scales. A tensor is
-        float32, with one element or one for each of that operand's heads.
+    q_scale: multiplies Q, as `k_scale` does K.
     chunk_size: a power of two; a token sees no key before the start of its own chunk.
     alibi: adds the head's ALiBi slope * (key position - query position) to each logit.
 

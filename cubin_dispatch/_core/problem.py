@@ -161,6 +161,7 @@ class AttentionProblem(NamedTuple):
     # A family that is exact and balances its own work can ignore the rest.
     max_kv_len: int | None = None  # a bound on the lengths
     skip_softmax: float | None = None  # permission to drop tiles below this / the KV length
+    shared_prefixes: bool = False  # requests' page tables may begin alike
     has_empty_rows: bool = False  # the caller relies on 0 and -inf where there are no keys
     counters: Workspace | None = None  # zeroed, and to be left so
     paged_kv_offsets: Operand | None = None  # callers count pages or tokens: never rely on it

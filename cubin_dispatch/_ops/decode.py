@@ -4,7 +4,14 @@ from cubin_dispatch._core.problem import AttentionProblem, Operand, Phase
 from cubin_dispatch._core.sizes import larger
 from cubin_dispatch._ops.attention import AttentionCall, attention_results, paged_varying_axes
 from cubin_dispatch._ops.block_scales import describe_nvfp4
-from cubin_dispatch._ops.checks import BIT_DTYPES, FLOAT_DTYPES, fold_leading_axes, require_shape
+from cubin_dispatch._ops.checks import (
+    BIT_DTYPES,
+    FLOAT_DTYPES,
+    fold_leading_axes,
+    one_of,
+    require_shape,
+)
+from cubin_dispatch._ops.input_scales import describe_input_scales
 from cubin_dispatch._ops.signature import Arguments, Operation
 
 
@@ -27,6 +34,7 @@ def describe_decode(given: Arguments) -> AttentionProblem:
     batch_size, q_len, q_offsets = call.requests(query, given.q_len)
     if (draft_mask := call.optional("draft_mask", BIT_DTYPES)) is not None:
         draft_mask = _describe_draft_mask(draft_mask, query.shape[0], q_len)
+    one_of("shared_prefixes", given.shared_prefixes, (False, True))
     return call.problem(
         Phase.DECODE,
         query,
@@ -38,6 +46,8 @@ def describe_decode(given: Arguments) -> AttentionProblem:
         **call.pages(batch_size),
         kv_lens=call.kv_lens(batch_size),
         draft_mask=draft_mask,
+        input_scales=describe_input_scales(call, query, key),
+        shared_prefixes=bool(given.shared_prefixes),
         **describe_nvfp4(call, query, key, value),
     )
 

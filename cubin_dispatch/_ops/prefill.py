@@ -1,10 +1,9 @@
 """From a prefill call's arguments to a problem, over a paged cache or over plain K and V."""
 
-import math
 from typing import Any
 
 from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
-from cubin_dispatch._core.problem import AttentionProblem, Operand, Phase, Scale
+from cubin_dispatch._core.problem import AttentionProblem, Operand, Phase
 from cubin_dispatch._core.sizes import larger
 from cubin_dispatch._ops.attention import (
     AttentionCall,
@@ -16,16 +15,15 @@ from cubin_dispatch._ops.attention import (
 from cubin_dispatch._ops.block_scales import describe_nvfp4, describe_sage
 from cubin_dispatch._ops.call import Call, Dtypes
 from cubin_dispatch._ops.checks import (
-    FLOAT32,
     FLOAT_DTYPES,
     INDEX_DTYPES,
     RAGGED_DTYPES,
-    TensorLayout,
     integer,
     one_of,
     with_axes,
     with_unit_axis,
 )
+from cubin_dispatch._ops.input_scales import describe_input_scales
 from cubin_dispatch._ops.masks import describe_masks
 from cubin_dispatch._ops.signature import Arguments, Operation
 
@@ -43,22 +41,6 @@ def kv_offsets_of(call: Call, batch_size: int) -> Operand:
     return offsets
 
 
-def _input_scale(call: Call, name: str, heads: int) -> Scale | None:
-    if (given := getattr(call.given, name)) is None:
-        return None
-    if not isinstance(given, TensorLayout):
-        return call.scale(name)
-    scale = call.operand(name, FLOAT32)
-    if math.prod(scale.shape) == 1:
-        return Scale(scale._replace(shape=(1,), strides=(0,)))
-    if scale.shape != (heads,):
-        raise InvalidArgumentError(
-            f"{scale.name} has shape {list(scale.shape)}, but must hold one element, or be "
-            f"[{heads}]: one for each of that tensor's heads."
-        )
-    return Scale(scale)
-
-
 def _chunk_size(call: Call) -> int | None:
     if call.given.chunk_size is None:
         return None
@@ -74,8 +56,8 @@ def _chunk_size(call: Call) -> int | None:
 def describe_logits(
     call: Call, query: Operand, key: Operand, batch_size: int = 1
 ) -> dict[str, Any]:
-    """The masks, biases and input scales of an AttentionProblem that only prefill has."""
-    given, heads, kv_heads = call.given, query.shape[1], key.shape[1]
+    """The masks, biases and input scales of a prefill."""
+    given = call.given
     one_of("alibi", given.alibi, (False, True))
     one_of(call.name("causal"), given.causal, (False, True))
     chunk_size = _chunk_size(call)
@@ -84,11 +66,10 @@ def describe_logits(
             f"{call.name('chunk_size' if chunk_size else 'alibi')} goes with causal attention. "
             f"Leave it out, or pass {call.name('causal')}=True."
         )
-    counts = {"q_scale": heads, "k_scale": kv_heads, "v_scale": kv_heads}
     return {
         "chunk_size": chunk_size,
         "alibi": bool(given.alibi),
-        "input_scales": tuple(_input_scale(call, *item) for item in counts.items()),
+        "input_scales": describe_input_scales(call, query, key),
         **describe_masks(call, batch_size),
     }
 

@@ -38,6 +38,7 @@ class Arguments:
     natural_log_lse: Any = False
     pdl: Any = True
     batch_invariant: Any = False
+    shared_prefixes: Any = False
     shared_page_table: Any = None  # between K and V. None: the table's rank tells
     skip_softmax: Any = None
     has_empty_rows: Any = False

@@ -127,7 +127,7 @@ class Plan:
         self._varying = find_varying(named, {**_POOL_AXES, **axes} if pools_vary else axes)
         self._root, self._guard = self._trace(named, []), Guard(named, self._varying)
         self.read_sizes = self._guard.read_sizes
-        self._sized: dict[tuple[int, ...], tuple[Launch, Repeat]] = {}
+        self._sized = Cache[tuple[int, ...], tuple[Launch, Repeat]](_MAX_SIZES)
         self.launch = self.at(cast(tuple[int, ...], self.read_sizes(operands)), operands)
 
     def at(self, sizes: tuple[int, ...], operands: tuple[Any, ...]) -> Launch:
@@ -136,11 +136,10 @@ class Plan:
             variant = self._root
             while type(answer := variant.resize(*sizes)) is tuple:
                 variant = variant.branches.get(answer) or self._branch(variant, answer, operands)
-            if len(self._sized) >= _MAX_SIZES:  # unlike dropping the oldest, this needs no lock
-                self._sized.clear()
-            sized = self._sized[sizes] = answer, never
+            sized = self._sized.put(sizes, (answer, never))
         elif sized[1] is never:  # sizes that come twice are likely to come for every layer
-            sized = self._sized[sizes] = sized[0], self._guard.repeater(operands, sizes, sized[0])
+            repeat = self._guard.repeater(operands, sizes, sized[0])
+            sized = self._sized.put(sizes, (sized[0], repeat))
         launch, self.repeat = sized
         return launch
 

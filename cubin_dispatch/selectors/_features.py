@@ -10,7 +10,7 @@ from cubin_dispatch._core.problem import AttentionProblem, Operand
 # Permissions and hints, which a kernel that is exact and balances its own work may ignore.
 HINTS = frozenset(
     ("max_kv_len", "skip_softmax", "has_empty_rows", "counters", "paged_kv_offsets")
-) | {"o_sf_scale_passthrough", "follows_flashinfer", "v_starts_at_k"}
+) | {"o_sf_scale_passthrough", "follows_flashinfer", "v_starts_at_k", "shared_prefixes"}
 
 _DEFAULTS = {name: x for name, x in AttentionProblem._field_defaults.items() if name != "spelling"}
 _ARGUMENTS = {

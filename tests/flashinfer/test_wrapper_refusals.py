@@ -155,7 +155,7 @@ def test_alibi_does_not_go_with_a_mask():
     [
         (E4M3, {}, (0.5, 0.5, torch.ones(1)), "decode"),
         (E4M3, {"fixed_split_size": -1}, (), "decode"),
-        (E4M3, {}, (None, torch.ones(2)), "prefill"),
+        (E4M3, {}, (None, torch.ones(2)), "decode"),
         (E5M2, {}, (), "prefill"),
         (BF16, {"pos_encoding_mode": "ALIBI"}, (), "prefill"),
     ],

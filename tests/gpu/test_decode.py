@@ -10,6 +10,8 @@ import cubin_dispatch
 from cubin_dispatch import flashinfer
 from tests.gpu.helpers import cache_forms
 from tests.support.cases import BF16, E4M3, FP16, Case, packed_bits, same_bits
+from tests.support.steps import Step, step_spec
+from tools.cases.requests import Requests
 
 # Around page and tile edges, and one that is long enough to be split.
 LENGTHS = [1, 15, 16, 17, 63, 64, 65, 0, 300, 2500]
@@ -234,3 +236,25 @@ def test_random_combinations(seed):
         soft_cap=rng.choice([None, 5.0]),
         sinks=rng.choice([None, torch.linspace(-2, 6, case.query.shape[1], device="cuda")]),
     )
+
+
+@pytest.mark.parametrize(("requests", "q_len"), [(3, 1), (3, 5), (150, 1)])
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_scales_for_each_head(kv_dtype, requests, q_len):
+    lengths = Requests((q_len, 9 + 4999 * (i + 1) % 6000 // requests) for i in range(requests))
+    spec = step_spec(lengths, dtypes=(torch.bfloat16, kv_dtype), widths=(64, 64))
+    step, scales = Step(spec), {}
+    for name, part in (("k_scale", "keys"), ("v_scale", "values")):
+        scales[name] = torch.tensor([-0.75, 1.25], device="cuda")
+        setattr(step.batch, part, getattr(step.batch, part).double() * scales[name][:, None])
+    operands = step.query, step.cache, step.table, step.kv_lens
+    step.compare(*cubin_dispatch.decode(*operands, q_len=q_len, return_lse=True, **scales))
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_small_prefill_keeps_its_scales_on_the_decode_kernel(kv_dtype):
+    step = Step(step_spec(Requests([(3, 5000), (1, 70)]), dtypes=(torch.bfloat16, kv_dtype)))
+    with cubin_dispatch.dry_run() as launches:
+        step.run(q_scale=2.0)
+    assert launches[0].kernel.startswith("decode")
+    step.check_with_head_scales()

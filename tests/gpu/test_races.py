@@ -78,7 +78,7 @@ def test_a_graph_heals_from_its_own_stale_flags(kernel):
     graph = captured(lambda: (run_before(), run(workspace, out)))
     graph.replay()
     want = out.clone()
-    number = int(its_workspace[RESERVED_BYTES:].view(torch.int32)[3]) & 0x1FFFFF
+    number = int(its_workspace[RESERVED_BYTES:].view(torch.int32)[5]) & 0x1FFFFF
     for stale in range(max(number - 2, 0), number + 3):
         workspace[RESERVED_BYTES:].view(torch.int64).fill_(READY | stale)
         graph.replay()

@@ -7,6 +7,7 @@ from random import Random
 import pytest
 import torch
 
+import cubin_dispatch
 from tests.gpu.graphs import captured
 from tests.gpu.helpers import on_few_sms
 from tests.support.steps import (
@@ -14,6 +15,7 @@ from tests.support.steps import (
     Step,
     assert_same_bits,
     check_in_workspace,
+    pieces_and_groups,
     step_of_large_logits,
     step_spec,
 )
@@ -68,6 +70,24 @@ def each(names, values):
         return DTYPE_NAMES[value] if isinstance(value, torch.dtype) else str(value)
 
     return pytest.mark.parametrize(names, values, ids=named)
+
+
+def test_the_groups_are_found():
+    assert pieces_and_groups(in_order())[1] == 1
+    assert pieces_and_groups(interleaved())[1] >= 2
+    assert pieces_and_groups(Step(replace(in_order().spec, forks=())))[1] == 0
+
+
+@each("q_len", [1, 4])
+@each("kv_dtype", [BF16, E4M3])
+def test_decode_shares_when_it_is_asked_to(q_len, kv_dtype):
+    requests = Requests([(q_len, 3000)])
+    requests.add_group(PREFIX, [(q_len, q_len + 7 * i) for i in range(MEMBERS)])
+    step = Step(step_spec(requests, Random(0), dtypes=(BF16, kv_dtype)))
+    operands = step.query, step.cache, step.table, step.kv_lens
+    options = {"q_len": q_len, "return_lse": True, "shared_prefixes": True}
+    step.compare(*cubin_dispatch.decode(*operands, **options))
+    step.compare(*cubin_dispatch.plan_decode(*operands, **options).run(*operands[:2]))
 
 
 @each(("dtype", "kv_dtype"), PREFILL_DTYPES)
@@ -235,7 +255,7 @@ def test_one_graph_follows_the_sharing_as_it_comes_and_goes(least_tokens):
         buffers.check(step, graph.replay)
 
 
-@each("size", [128, 120 << 20])
+@each("size", [32, 1 << 20, 120 << 20])
 def test_a_workspace_may_be_dirty_or_small(size):
     check_in_workspace([interleaved(), in_order()], size)
 

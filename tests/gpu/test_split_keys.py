@@ -14,6 +14,7 @@ from tests.support.steps import (
     Step,
     assert_same_bits,
     check_in_workspace,
+    pieces_and_groups,
     step_of_large_logits,
     step_spec,
 )
@@ -50,6 +51,11 @@ def each(names, values):
 
 
 each_shape = each("shape", ["turns", "pairs", "mixed"])
+
+
+@each("shape", SHAPES)
+def test_keys_are_split_only_when_tiles_are_few(shape):
+    assert (pieces_and_groups(step_of(shape))[0] > 0) == (shape != "prompts")
 
 
 @each("shape", ["pairs", "mixed"])
@@ -199,7 +205,7 @@ def test_one_graph_serves_any_mix(dtype, least_tokens):
         buffers.check(step, graph.replay)
 
 
-@each("size", [128, 4 << 20, 120 << 20])
+@each("size", [32, 1 << 20, 4 << 20, 120 << 20])
 def test_a_workspace_may_be_dirty_or_small(size):
     check_in_workspace([step_of("turns"), step_of("mixed")], size)
 

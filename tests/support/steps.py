@@ -163,6 +163,14 @@ class Buffers:
             assert_same_bits(later, results[0])
 
 
+def pieces_and_groups(step):
+    """What a launch leaves in its scratch. No result shows whether it split keys or shared them."""
+    workspace = torch.zeros(64 << 20, dtype=torch.uint8, device=DEVICE)
+    step.compare(*step.run_in(workspace))
+    words = workspace[RESERVED_BYTES:].view(torch.int32)  # see kernels/hopper/prefill/scratch.cuh
+    return int(words[16]), int(words[32])
+
+
 def check_in_workspace(steps, size):
     """Whatever the workspace holds, the bits are the same, and nothing past it is written."""
     memory = torch.randint(256, (RESERVED_BYTES + size + 4096,), dtype=torch.uint8, device=DEVICE)

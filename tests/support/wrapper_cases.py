@@ -17,7 +17,7 @@ PREFILLS = ["paged", "ragged"]
 GRAPH_PAGES = 8192
 
 
-def workspace(device, size=32 << 20):
+def workspace(device, size=40 << 20):
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 

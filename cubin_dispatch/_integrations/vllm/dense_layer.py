@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Static
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
-from cubin_dispatch._api.attention import decode, prefill, prefill_ragged
+from cubin_dispatch._api.attention import prefill, prefill_ragged
 from cubin_dispatch._api.merge import merge
 from cubin_dispatch._integrations.vllm.declare import CACHE_DTYPES, refuse, refuse_options
 from cubin_dispatch._integrations.vllm.dense_step import Step
@@ -78,29 +78,16 @@ class DenseImpl(AttentionImpl):
     def _over_cache(
         self, layer: Any, query: Tensor, kv_cache: Tensor, step: Step, **options: Any
     ) -> Any:
-        options |= self._options
         k_scale = v_scale = None
         if kv_cache.dtype.itemsize == 1:
             kv_cache = kv_cache.view(CACHE_DTYPES[self.kv_cache_dtype])
             k_scale, v_scale = layer._k_scale, layer._v_scale
-        call = (query, kv_cache.chunk(2, -1), step.block_table, step.seq_lens)
-        offsets, q_len = step.query_start_loc, step.max_query_len
-        if (
-            q_len > (step.max_decode_len if step.causal else 1)  # one token sees all keys anyway
-            or options["batch_invariant"]  # `decode` would round a token otherwise than `prefill`
-            or (k_scale is not None and k_scale.numel() > 1)
-        ):
-            return prefill(
-                *call, offsets, q_len, kv_layout="HND", causal=step.causal,
-                softmax_scale=self.scale, k_scale=k_scale, v_scale=v_scale, **options,
-            )  # fmt: skip
-        if k_scale is not None:
-            out_scale = options.get("out_scale")
-            options["out_scale"] = v_scale if out_scale is None else v_scale * out_scale
-        scale = self.scale if k_scale is None else k_scale * self.scale
-        return decode(
-            *call, q_offsets=offsets, q_len=q_len, kv_layout="HND", softmax_scale=scale, **options
-        )
+        return prefill(
+            query, kv_cache.chunk(2, -1), step.block_table, step.seq_lens, step.query_start_loc,
+            step.max_query_len, kv_layout="HND", softmax_scale=self.scale, k_scale=k_scale,
+            v_scale=v_scale, **options, **self._options,
+            causal=step.causal or step.max_query_len == 1,  # which the decode kernel needs
+        )  # fmt: skip
 
     def _over_new_tokens(self, qkv: tuple[Tensor, ...], step: Step, **options: Any) -> Any:
         offsets, causal = step.query_start_loc, step.causal and not self._is_encoder

@@ -6,11 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
-from vllm.v1.attention.backend import (
-    AttentionCGSupport,
-    AttentionMetadataBuilder,
-    max_decode_query_len,
-)
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 from cubin_dispatch._integrations.vllm.declare import refuse
@@ -27,7 +23,6 @@ class Step:
     max_query_len: int
     causal: bool
     has_image_ranges: bool
-    max_decode_len: int  # a token and its drafts
     context_lens: Tensor | None  # with decode context parallelism, this rank's earlier tokens
 
 
@@ -38,7 +33,6 @@ class DenseBuilder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._max_decode_len = max_decode_query_len(vllm_config)
         self._ranks, self._rank = get_dcp_world_size_and_rank(kv_cache_spec.dcp_sharded)
         self.supports_draft_decode_metadata_update = self._ranks == 1
         if self._ranks > 1:  # padding can give a batch a request for each token
@@ -65,7 +59,6 @@ class DenseBuilder(AttentionMetadataBuilder):
             max(int(batch.max_query_len), 1),
             batch.causal,
             any((batch.mm_req_doc_ranges or {}).values()),
-            self._max_decode_len,
             self._local_context_lens(batch) if self._ranks > 1 else None,
         )
 

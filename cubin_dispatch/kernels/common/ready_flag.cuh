@@ -8,12 +8,15 @@
 
 __device__ inline uint64_t ready_value() { return 0x7f8c5d13ffa00000ull | (grid_id() & 0x1fffff); }
 
-// Traps after some seconds. The flag never comes if the lengths changed during the launch, or if
+// Traps after some seconds. The value never comes if the lengths changed during the launch, or if
 // a launch on another stream shares the scratch.
-__device__ inline void await_flag(const uint64_t* flag) {
+template <class Word>
+__device__ inline void await_value(const Word* word, Word value) {
   constexpr int kMostTries = 1 << 24;  // each is a trip to L2, of 0.15 us
 #pragma unroll 1
-  for (int tries = 0; load_acquire(flag) != ready_value(); ++tries) {
+  for (int tries = 0; load_acquire(word) != value; ++tries) {
     if (tries == kMostTries) trap();
   }
 }
+
+__device__ inline void await_flag(const uint64_t* flag) { await_value(flag, ready_value()); }

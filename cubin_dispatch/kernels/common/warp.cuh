@@ -7,6 +7,8 @@ __device__ inline int lane_index() { return threadIdx.x % 32; }
 // The shuffle shows the compiler that all lanes agree, so that it can use uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+__device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
+
 __device__ inline int inclusive_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {

@@ -20,6 +20,13 @@ __device__ inline uint32_t grid_id() {
   return id;
 }
 
+// threadIdx.x, read anew at each use.
+__device__ inline uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // The swizzle of TMA and wgmma goes by address, so the alignment matters.
 template <class Shared>
 __device__ inline Shared& dynamic_shared() {
@@ -120,6 +127,16 @@ __device__ inline uint64_t load_acquire(const uint64_t* address) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
+}
+
+__device__ inline uint32_t load_acquire(const uint32_t* address) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ inline void add_release(uint32_t* address, uint32_t value) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
 __device__ inline void store_release(uint64_t* address, uint64_t value) {

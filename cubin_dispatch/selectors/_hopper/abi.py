@@ -79,6 +79,9 @@ _GQA: tuple[_Field, ...] = (
     ("out_dtype", _DTYPE),
     ("window_left", c_int32),
     ("soft_cap", c_float),  # 0: off
+    *((f"{x}_scale", c_float) for x in "qkv"),
+    *((f"{x}_scale_tensor", declared_as("const float*")) for x in "qkv"),
+    *((f"{x}_scale_stride", c_int32) for x in "qkv"),  # from head to head
 )
 
 _SPLIT_KV: tuple[_Field, ...] = (
@@ -114,13 +117,13 @@ class PrefillParams(ctypes.Structure):
     _fields_ = _laid_out(
         *_GQA,
         ("q_map", TensorMapBytes),
+        ("query", declared_as("const uint8_t*")),
+        ("q_token_bytes", c_int64),
+        ("q_head_bytes", c_int64),
         ("kv_offsets", declared_as("const int32_t*")),
         ("softmax_stats", declared_as("float*")),
         ("stats_token_stride", c_int64),
         ("stats_head_stride", c_int64),
-        *((f"{x}_scale", c_float) for x in "qkv"),
-        *((f"{x}_scale_tensor", declared_as("const float*")) for x in "qkv"),
-        *((f"{x}_scale_stride", c_int32) for x in "qkv"),  # from head to head
         ("causal", c_int32),
         ("chunk_mask", c_int32),  # position & chunk_mask is the chunk's first key; 0: off
         ("alibi", c_int32),
@@ -144,6 +147,9 @@ class PrefillParams(ctypes.Structure):
         ("box_tokens", c_int32),  # 0: gather rows without TMA
         ("key_alignment", c_int32),  # of a work tile's first key
         ("l2_keys", c_uint32),  # how many keys, with their values, L2 keeps
+        ("num_records", c_int32),  # partial results of one token that scratch holds; 0: no splits
+        ("finds_prefixes", c_int32),
+        ("saturating_clusters", c_int32),  # so many, on thin work, use all the memory bandwidth
     )
 
 

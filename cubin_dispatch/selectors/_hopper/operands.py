@@ -38,7 +38,7 @@ _ADVICE = {
 
 # The features that go with `attention_fields`, and with `gqa_fields`.
 ATTENTION_FEATURES = HINTS | {"lse", "returns_lse", "q_offsets", "sinks", "pdl", "batch_invariant"}
-GQA_FEATURES = ATTENTION_FEATURES | {"page_offsets", "window_left", "soft_cap"}
+GQA_FEATURES = ATTENTION_FEATURES | {"page_offsets", "window_left", "soft_cap", "input_scales"}
 
 
 def check_features(problem: AttentionProblem, honours: Collection[str], kernel: str) -> None:
@@ -118,14 +118,20 @@ def uses_tma(problem: AttentionProblem) -> bool:
 
 
 def with_scratch(
-    problem: AttentionProblem, launches: list[LaunchSpec], size: int, alignment: int = _COPY_BYTES
+    problem: AttentionProblem,
+    launches: list[LaunchSpec],
+    size: int,
+    alignment: int = _COPY_BYTES,
+    *,
+    may_outgrow: bool = False,
 ) -> Selection:
-    """Gives the launches `size` bytes of the workspace to share."""
+    """Gives the launches `size` bytes to share, from the workspace unless they outgrow it."""
     space = problem.workspace
     address = Address(space.name, space.slot, space.reserved_bytes, alignment, round_up=True)
     workspace_bytes, own_bytes = space.reserved_bytes + alignment + size, 0
     # Callers size their workspaces for other kernels, and fixed chunks can need more.
-    if problem.batch_invariant and (space.given_bytes or workspace_bytes) < workspace_bytes:
+    may_outgrow = may_outgrow or problem.batch_invariant
+    if may_outgrow and (space.given_bytes or workspace_bytes) < workspace_bytes:
         address = address._replace(slot=PRIVATE_SCRATCH, offset_bytes=0)
         workspace_bytes, own_bytes = 0, alignment + size
     launches = [spec._replace(fields={**spec.fields, "scratch": address}) for spec in launches]
@@ -215,6 +221,10 @@ def gqa_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
         "soft_cap": problem.soft_cap or 0.0,
         **addresses(problem, "page_offsets"),
     }
+    for name, scale in zip(("q_scale", "k_scale", "v_scale"), problem.input_scales, strict=True):
+        fields |= scale_fields(name, scale or Scale(None))
+        if scale is not None and isinstance(scale.source, Operand):
+            fields[f"{name}_stride"] = scale.source.strides[0]
     if (table := problem.page_table) is not None:
         fields["table_width"] = smaller(table.shape[-1], (1 << 31) - 1)
         fields["table_v_offset"] = table.strides[1]

@@ -1,10 +1,11 @@
 """Lays a prefill out over a Hopper GPU. The kernel orders and shares out the work itself."""
 
 import functools
+import math
 
 from cubin_dispatch._core.errors import BatchTooLargeError, UnsupportedProblemError
-from cubin_dispatch._core.launch import FieldValue, LaunchSpec, Selection, TensorMap
-from cubin_dispatch._core.problem import AttentionProblem, Device, Operand, Phase, Scale
+from cubin_dispatch._core.launch import Address, FieldValue, LaunchSpec, Selection, TensorMap
+from cubin_dispatch._core.problem import AttentionProblem, Device, Operand, Phase, Workspace
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._hopper.abi import KEY, PrefillParams
 from cubin_dispatch.selectors._hopper.index import HEAD_DIM_STEP, HopperIndex
@@ -17,19 +18,24 @@ from cubin_dispatch.selectors._hopper.operands import (
     check_layouts,
     fits_tensor_map,
     gqa_fields,
+    kv_capacity,
     pool_tensor_map,
-    scale_fields,
     uses_tma,
     with_scratch,
 )
 
 HONOURS = GQA_FEATURES | {
-    *("kv_offsets", "causal", "chunk_size", "alibi", "input_scales", "softmax_stats"),
+    *("kv_offsets", "causal", "chunk_size", "alibi", "softmax_stats"),
     *("mask_bits", "mask_offsets", "prefix_lens", "item_positions"),
 }
 
 _TILES_FOR_PAIRS = 8  # a request, on average
-_COUNTER_BYTES = 16  # see kernels/hopper/prefill/work_counter.cuh
+# Scratch is laid out in kernels/hopper/prefill/scratch.cuh.
+_COUNTER_BYTES, _RECORDS_START = 80, 33 << 10
+_LEAST_SCRATCH_BYTES, _MOST_SCRATCH_BYTES, _SCRATCH_ALIGNMENT = 1 << 19, 31 << 20, 128
+_MOST_UNSPLIT_KEYS = 512  # with no more, neither cutting nor sharing can gain
+_SATURATING_SHARE = 0.55  # of the SMs
+_MIXED_BATCH_TOKENS = 256  # with fewer in a request on average, some are likely to be decoded
 # L2 has two halves, and holds data that every SM reads in both. The rest is left to Q and O.
 _L2_BYTES_FOR_KV = 20 << 20
 
@@ -38,20 +44,31 @@ def _choose_heads_per_tile(problem: AttentionProblem, tile_rows: int) -> int:
     """Heads that share a tile fill it when queries are short, and shorten the causal diagonal."""
 
     group_size = problem.group_size
-    q_len = MAX_TOKENS if problem.batch_invariant else problem.max_q_len
+    divisors = [h for h in range(min(tile_rows, group_size), 0, -1) if group_size % h == 0]
+    if tile_rows % divisors[0] == 0:
+        return divisors[0]
+    # A decode row's keys are read again for each tile of heads, so that is worth some idle rows.
+    most = next(h for h in divisors if tile_rows % h <= tile_rows // 16)
+    if problem.batch_invariant:
+        return most
 
     def tiles(heads: int) -> int:
-        return -(-q_len // (tile_rows // heads)) * (group_size // heads)
+        return -(-problem.max_q_len // (tile_rows // heads)) * (group_size // heads)
 
-    divisors = [h for h in range(1, min(tile_rows, group_size) + 1) if group_size % h == 0]
     fewest = functools.reduce(smaller, map(tiles, divisors))
-    return next(heads for heads in reversed(divisors) if tiles(heads) <= 1.03 * fewest)
+    best = next(heads for heads in divisors if tiles(heads) <= 1.03 * fewest)
+    is_mixed = best < most and problem.query.shape[0] < _MIXED_BATCH_TOKENS * problem.batch_size
+    return most if is_mixed else best
 
 
 def _choose_cluster_size(problem: AttentionProblem, device: Device, tokens_per_tile: int) -> int:
     """A pair of CTAs reads K and V once, which saves 3 to 7%, but idles on short requests."""
-    mean_tiles = problem.query.shape[0] / problem.batch_size / tokens_per_tile
-    return 2 if uses_tma(problem) and device.sm_count > 1 and mean_tiles >= _TILES_FOR_PAIRS else 1
+    tokens, others = problem.query.shape[0], problem.batch_size - 1
+    is_long = tokens >= _TILES_FOR_PAIRS * tokens_per_tile * problem.batch_size
+    if not (is_long and uses_tma(problem) and device.sm_count > 1):
+        return 1
+    is_chunk_among_decodes = 1 < others <= tokens - problem.max_q_len < others * tokens_per_tile
+    return 1 if is_chunk_among_decodes else 2
 
 
 def _query_map(query: Operand, kernel_head_dim: int, heads: int, tokens: int) -> TensorMap:
@@ -108,12 +125,46 @@ def _option_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
         "alibi": int(problem.alibi),
         **addresses(problem, "kv_offsets", "softmax_stats"),
     }
-    for name, scale in zip(("q_scale", "k_scale", "v_scale"), problem.input_scales, strict=True):
-        fields |= scale_fields(name, scale or Scale(None))
-        if scale is not None and isinstance(scale.source, Operand):
-            fields[f"{name}_stride"] = scale.source.strides[0]
     if (stats := problem.softmax_stats) is not None:
         fields["stats_token_stride"], fields["stats_head_stride"] = stats.strides[:2]
+    return fields
+
+
+def _scratch_bytes(space: Workspace) -> int:
+    """A smaller workspace only leaves room for fewer cuts."""
+    if space.given_bytes is None:
+        return _MOST_SCRATCH_BYTES
+    room = space.given_bytes - space.reserved_bytes - _SCRATCH_ALIGNMENT
+    return smaller(room, _MOST_SCRATCH_BYTES)
+
+
+def _may_split(problem: AttentionProblem) -> bool:
+    """A cut changes a result's last bits."""
+    if problem.batch_invariant or problem.softmax_stats is not None:
+        return False
+    has_room = _scratch_bytes(problem.workspace) >= _LEAST_SCRATCH_BYTES
+    return has_room and kv_capacity(problem) > _MOST_UNSPLIT_KEYS
+
+
+def finds_prefixes(problem: AttentionProblem) -> bool:
+    """A group's tokens must all see the whole prefix alike, wherever they stand after it."""
+    table = problem.page_table
+    masks = (problem.window_left, problem.chunk_size, problem.mask_bits, problem.prefix_lens)
+    if table is None or table.strides[1] or problem.alibi or any(x is not None for x in masks):
+        return False
+    return _may_split(problem)
+
+
+def _split_fields(problem: AttentionProblem, kernel_value_dim: int) -> dict[str, FieldValue]:
+    query = problem.query
+    record_bytes = query.shape[1] * (4 * kernel_value_dim + 8)
+    fields: dict[str, FieldValue] = {
+        "num_records": (_scratch_bytes(problem.workspace) - _RECORDS_START) // record_bytes
+    }
+    if finds_prefixes(problem):
+        fields["finds_prefixes"] = smaller(problem.batch_size - 1, 1)
+        fields["query"] = Address.of(query, 16)
+        fields["q_token_bytes"], fields["q_head_bytes"] = query.stride_bytes[:2]
     return fields
 
 
@@ -131,14 +182,16 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     tokens_per_tile = tile_rows // heads
     ctas = _choose_cluster_size(problem, device, tokens_per_tile)
     most_tiles = (tokens // (ctas * tokens_per_tile) + problem.batch_size) * (num_heads // heads)
-    if larger(most_tiles, tokens) >= 1 << 30:
+    if larger(2 * most_tiles, tokens) >= 1 << 30:
         raise BatchTooLargeError(
             f"{problem.query.name} of shape {problem.query.shape} is too large for one launch. "
             "Split the batch."
         )
     key_bytes = (problem.key.shape[-1] + problem.value.shape[-1]) * problem.key.dtype.itemsize
+    may_split = _may_split(problem)
     fields = {
         **gqa_fields(problem),
+        **(_split_fields(problem, HEAD_DIM_STEP * key["value_dim_by_16"]) if may_split else {}),
         **_option_fields(problem),
         **_mask_fields(problem),
         **_loader_fields(problem, key, ctas),
@@ -151,12 +204,16 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         "head_tiles": num_heads // heads,
         "head_tiles_per_kv_head": problem.group_size // heads,
         "l2_keys": _L2_BYTES_FOR_KV // key_bytes,
+        "saturating_clusters": math.ceil(_SATURATING_SHARE * device.sm_count),
     }
     # Each address costs host time. V's ends are gathered even beside TMA.
     if uses_tma(problem):
         del fields["key"]
     if problem.kv_offsets is not None:
         fields.pop("kv_lens", None)
-    grid = (ctas * smaller(most_tiles, device.sm_count // ctas), 1, 1)
+    clusters = device.sm_count // ctas
+    grid = (ctas * (clusters if may_split else smaller(most_tiles, clusters)), 1, 1)
     launch = LaunchSpec(kernel, grid, PrefillParams, fields, problem.pdl, (ctas, 1, 1))
-    return with_scratch(problem, [launch], _COUNTER_BYTES)
+    if not may_split:
+        return with_scratch(problem, [launch], _COUNTER_BYTES, may_outgrow=True)
+    return with_scratch(problem, [launch], _scratch_bytes(problem.workspace), _SCRATCH_ALIGNMENT)

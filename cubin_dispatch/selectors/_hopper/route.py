@@ -23,6 +23,14 @@ def _is_faster_as_decode(problem: AttentionProblem) -> bool:
     return is_small and kv_capacity(problem) > _MIN_KEYS
 
 
+def _shares_as_prefill(problem: AttentionProblem, index: HopperIndex) -> bool:
+    """Only the prefill kernel finds shared prefixes."""
+    if not problem.shared_prefixes or any(unhonoured(problem, prefill.HONOURS)):
+        return False
+    has_kernel = prefill.finds_prefixes(problem) and index.has(problem, Phase.PREFILL)
+    return has_kernel and problem.batch_size > 1
+
+
 def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Selection:
     decode_honours = not any(unhonoured(problem, decode.HONOURS))
     is_paged = problem.page_table is not None and problem.kv_lens is not None
@@ -31,7 +39,9 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         needs_prefill = not (can_decode or any(unhonoured(problem, prefill.HONOURS))) and (
             not decode_honours or index.has(problem, Phase.PREFILL)
         )
-        return (prefill.select if needs_prefill else decode.select)(problem, device, index)
+        if needs_prefill or _shares_as_prefill(problem, index):
+            return prefill.select(problem, device, index)
+        return decode.select(problem, device, index)
     # The two kernels differ in their last bits, so with invariance the batch must not choose.
     if can_decode and not problem.batch_invariant and _is_faster_as_decode(problem):
         selection, given_bytes = (

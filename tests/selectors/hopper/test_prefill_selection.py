@@ -5,7 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubin_dispatch import UnsupportedProblemError, dry_run, prefill, prefill_ragged, support
+from cubin_dispatch import (
+    UnsupportedProblemError,
+    dry_run,
+    flashinfer,
+    prefill,
+    prefill_ragged,
+    support,
+)
 from cubin_dispatch.selectors._hopper import abi as hopper
 from tests.selectors.hopper.limits import assert_within_driver_limits
 from tests.support.calls import BF16, E4M3, FP16, INT32, dry_launch
@@ -117,3 +124,57 @@ def test_an_empty_batch_launches_nothing(changes):
     with dry_run() as launches:
         assert function(**call).shape == (len(call["query"]), 8, 128)
     assert not launches
+
+
+def params_of(**changes):
+    function, call = prefill_call(**changes)
+    return dry_launch(call, function).params
+
+
+@pytest.mark.parametrize(
+    ("changes", "splits", "shares"),
+    [
+        ({}, True, True),
+        ({"causal": False, "soft_cap": 30.0}, True, True),
+        ({"batch": 1}, True, False),
+        ({"window_left": 700}, True, False),
+        ({"chunk_size": 1024}, True, False),
+        ({"alibi": True}, True, False),
+        ({"page_table": empty(3, 2, 64, dtype=INT32)}, True, False),
+        ({"page_size": None, "pages": 5000}, True, False),
+        ({"page_size": 8}, False, False),
+        ({"batch_invariant": True}, False, False),
+    ],
+)
+def test_which_calls_may_split_keys_and_share_prefixes(changes, splits, shares):
+    params = params_of(**changes)
+    assert (params.num_records > 0, bool(params.finds_prefixes)) == (splits, shares)
+
+
+@given(st.integers(32, 1 << 20) | st.integers(32, 64 << 20), st.integers(1, 16), widths)
+def test_the_records_fit_whatever_workspace_is_given(size, group, width):
+    _, call = prefill_call(group=group, widths=(width, width))
+    workspace, offsets = empty((8 << 20) + size, dtype=torch.uint8), call["q_offsets"]
+    with dry_run() as launches:
+        flashinfer.prefill.trtllm_batch_context_with_kv_cache(
+            call["query"], call["kv_cache"], workspace, call["page_table"], call["kv_lens"], 500,
+            1024, 1.0, 1.0, 3, offsets, offsets, kv_layout="NHD",
+        )  # fmt: skip
+    params, columns = launches[0].params, 16 * hopper.KEY.unpack(launches[0].key)["value_dim_by_16"]
+    assert params.num_records > 0 or (size < 1 << 20 and not params.finds_prefixes)
+    if params.num_records:
+        records_bytes = params.num_records * 2 * group * (4 * columns + 8)
+        assert params.scratch + (33 << 10) + records_bytes <= len(workspace)
+
+
+@pytest.mark.parametrize("group", [4, 5, 7, 12, 48])
+@pytest.mark.parametrize("max_q_len", [128, 2000])
+def test_decode_rows_beside_a_chunk_read_their_keys_once_or_twice(group, max_q_len):
+    params = params_of(group=group, batch=40, tokens=max_q_len + 39, max_q_len=max_q_len)
+    assert params.head_tiles_per_kv_head == (2 if group == 48 else 1)
+
+
+@pytest.mark.parametrize(("tokens", "max_q_len", "ctas"), [(8192, 8185, 1), (8192, 1024, 2)])
+def test_decode_rows_get_no_idle_partner(tokens, max_q_len, ctas):
+    function, call = prefill_call(batch=8, tokens=tokens, max_q_len=max_q_len)
+    assert dry_launch(call, function).cluster[0] == ctas

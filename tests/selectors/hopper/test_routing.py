@@ -75,6 +75,29 @@ def test_a_decode_step_that_only_the_prefill_kernel_honours_goes_there():
     )
 
 
+@pytest.mark.parametrize(
+    ("requests", "options", "kernel"),
+    [
+        (8, {}, "decode"),
+        (8, {"shared_prefixes": True}, "prefill"),
+        (1, {"shared_prefixes": True}, "decode"),
+        (8, {"shared_prefixes": True, "window_left": 99}, "decode"),
+        (8, {"shared_prefixes": True, "batch_invariant": True}, "decode"),
+    ],
+)
+def test_decode_goes_to_the_prefill_kernel_to_share_prefixes(requests, options, kernel):
+    query, cache = (
+        torch.empty(shape, dtype=torch.bfloat16) for shape in ((requests, 8, 64), (4, 2, 16, 2, 64))
+    )
+    table = torch.empty(requests, 100, dtype=torch.int32)
+    call = (query, cache, table, table[:, 0].contiguous())
+    assert kernel_of(lambda: cubin_dispatch.decode(*call, **options)) == kernel
+    plan = lambda: cubin_dispatch.plan_decode(*call, **options).run(query, cache)  # noqa: E731
+    assert kernel_of(plan) == kernel
+    with pytest.raises(cubin_dispatch.InvalidArgumentError, match="shared_prefixes"):
+        kernel_of(lambda: cubin_dispatch.decode(*call, shared_prefixes="yes"))
+
+
 def _tensor(*shape, dtype=DType.INT32):
     return Operand("its_name", "other", dtype, shape, (8,) * (len(shape) - 1) + (1,))
 

@@ -66,10 +66,10 @@ class PrefillVariant:
 
     @property
     def math_registers(self) -> int:
-        """Loaders that widen tiles need more of what is left, but a mask needs some too."""
+        """Loaders that widen tiles need more of what is left, and so does a search of a mask."""
         if self.widens:
             return 216 if self.has_custom_mask and self.value_dim == 256 else 208
-        return 152 if self.tile_rows == 192 else 224
+        return 152 if self.tile_rows == 192 else 216 if self.has_custom_mask else 224
 
     def _shared_bytes(self, tile_keys: int, q_stages: int) -> int:
         """The size of `Shared`, which the kernel asserts."""
@@ -82,7 +82,7 @@ class PrefillVariant:
         )
         landing = tile_keys * (self.head_dim * (kv_size < q_size) + self.value_dim * (kv_size == 1))
         output = self.tile_rows * (4 * self.value_dim if self.has_totals else 128)
-        bookkeeping = 1024 + self.has_totals * 1024 * -(-self.tile_rows // 128)
+        bookkeeping = 1024 * (2 + self.has_totals + self.has_custom_mask)
         tiles = q_stages * queries + _STAGES * (keys + values + landing)
         return tiles + output + bookkeeping
 

@@ -14,8 +14,8 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
   RingCursor<kStages> ring{smem.stage_barriers};
   wait_for_previous_grid();
   if (threadIdx.x == 0 && gridDim.x > 1) Scratch(p).retract();
-  const float scale_log2 = read_scale(p.qk_scale, p.qk_scale_tensor) * kLog2E;
-  const float out_scale = read_scale(p.out_scale, p.out_scale_tensor);
+  const float scale_log2 = logit_scale_of_kv_head(p, assigned.kv_head);
+  const float out_scale = out_scale_of_kv_head(p, assigned.kv_head);
 
   for (int chunk = 0;;) {
     queue.wait_until_full_watched();

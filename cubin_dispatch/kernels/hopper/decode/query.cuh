@@ -2,6 +2,7 @@
 #pragma once
 #include "common/fp16_unit.cuh"
 #include "common/fragment.cuh"
+#include "common/scales.cuh"
 #include "hopper/decode/config.cuh"
 
 namespace decode {
@@ -26,10 +27,10 @@ struct Query {
         load_row(fragments[block], static_cast<const uint32_t*>(p.query) + start / 2, width);
       }
       const float unit = kKvIsFp8 ? convert_to_fp16(fragments[block], p.q_dtype) : 1;
+      const float scale = with_query_head_scale(p, scale_log2, row.head) * unit;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int holder = (lane % 4 * 2 + i) * 4;
-        logit_scale[block][i] = scale_log2 * (kKvIsFp8 ? __shfl_sync(kAllLanes, unit, holder) : 1);
+        logit_scale[block][i] = __shfl_sync(kAllLanes, scale, (lane % 4 * 2 + i) * 4);
       }
     }
   }

@@ -6,6 +6,8 @@
 #pragma once
 #include "hopper/prefill/fetch.cuh"
 #include "hopper/prefill/finish.cuh"
+#include "hopper/prefill/merge.cuh"
+#include "hopper/prefill/query_fp16.cuh"
 #include "hopper/prefill/totals.cuh"
 #include "ptx/sm90a.cuh"
 
@@ -19,7 +21,8 @@ __device__ inline uint64_t step_of(uint64_t descriptor, int step) {
 
 class PingPongBarrier {
  public:
-  __device__ explicit PingPongBarrier(int warpgroup) : mine(warpgroup) {
+  __device__ explicit PingPongBarrier(int warpgroup) : mine(warpgroup) {}
+  __device__ void start() const {
     if (mine == kMathGroups - 1) pass();
   }
   __device__ void await() const { sync_threads_on<256>(1 + mine); }
@@ -37,8 +40,8 @@ __device__ inline void multiply_keys(uint64_t queries, const KeyTile& tile, Logi
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < KeyTile::kRowBytes / 32; ++step) {
-    Wgmma<kQueryType, kTileKeys>::issue(logits, step_of<QueryTile>(queries, step),
-                                        step_of<KeyTile>(keys, step), step > 0);
+    Wgmma<kKeyType, kTileKeys>::issue(logits, step_of<QueryTile>(queries, step),
+                                      step_of<KeyTile>(keys, step), step > 0);
   }
   wgmma_commit();
 }
@@ -61,15 +64,14 @@ __device__ inline void multiply_values(const Weights& weights, const ValueTile& 
 }
 
 struct MathRings {
-  RingCursor<kQueryStages> queries;
-  uint32_t tiles_done;  // K and V advance together
+  uint32_t queries_done, tiles_done;  // K and V advance together
 };
 
 __device__ inline void attend(const Params& p, const WorkTile& work, Shared& smem, MathRings& rings,
                               const PingPongBarrier& ping_pong, int math_warp, RowState& rows,
                               Output& out) {
   int first_key = uniform(work.first_key);
-  const int last_key = work.past_gap(first_key + (uniform(work.num_tiles) - 1) * kTileKeys);
+  const int last_key = work.last_key();
   const KeyRange plain = {uniform(work.plain.begin), uniform(work.plain.end)};
   const KeyRange live = {uniform(work.live.begin), uniform(work.live.end)};
   // Gathered tiles are ordinary writes, of which wgmma must be told.
@@ -82,17 +84,25 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
     if (!kRewritesValues && gathers_values(p, live, key)) fence_async_proxy();
   };
 
-  rings.queries.wait_until_full_watched();
+  const auto query_slot = [&] { return cursor_at(smem.query_barriers, rings.queries_done); };
+  query_slot().wait_until_full_watched();
+  if constexpr (kKeyType != kQueryType) {
+    QueryTile& tile = smem.queries[query_slot().slot];
+    rows.set_scales(p, work, math_warp,
+                    {convert_query_row(tile, tile_row(math_warp, 0)),
+                     convert_query_row(tile, tile_row(math_warp, 1))});
+    fence_async_proxy();  // the ping-pong's barrier then orders the warps
+  }
   const uint64_t queries = matrix_descriptor<QueryTile::kPanelBytes>(
-      shared_address(smem.queries[rings.queries.slot].bytes[0][math_warp / 4 * 64]));
+      shared_address(smem.queries[query_slot().slot].bytes[0][math_warp / 4 * 64]));
   Logits logits;
   Weights weights;
   const auto take_softmax = [&](RingCursor<kStages>& keys, bool is_first, Weights& result) {
     pin_registers(logits);
     release_operand<kRewritesKeys>(keys);
     if (first_key == last_key) {
-      rings.queries.release_as_warp();
-      rings.queries.advance();
+      query_slot().release_as_warp();
+      ++rings.queries_done;
     }
     const bool needs_mask = !plain.covers(first_key, kTileKeys);
     take_weights(p, work, rows, math_warp, first_key, is_first, needs_mask, logits, result);
@@ -120,8 +130,7 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
     await_values(values, first_key);
     multiply_values(previous, smem.values[values.slot], out, continues_span());
     ping_pong.pass();
-    first_key += kTileKeys;
-    if (kHasCustomMask && first_key == uniform(work.gap_key)) first_key = work.past_gap(first_key);
+    first_key = work.key_after(first_key);
     fetch_custom_mask(p, work, rows, math_warp, first_key);
     if constexpr (kOverlapsSoftmax) {
       wgmma_wait<1>();
@@ -165,21 +174,53 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
   if (kSpanKeys && has_totals()) add_totals(smem, math_warp, rows, out);
 }
 
-__device__ inline void run_math(const Params& p, Shared& smem, int math_warp) {
-  RingCursor<kQueuedWork> queue{smem.work_barriers};
-  MathRings rings{{smem.query_barriers}, 0};
-  const PingPongBarrier ping_pong(math_warp / 4);
-  while (true) {
+// For a warpgroup without rows: takes its turns, and leaves the tensor cores to the others.
+__device__ inline void sit_out(int num_tiles, Shared& smem, MathRings& rings,
+                               const PingPongBarrier& ping_pong) {
+  const auto queries = cursor_at(smem.query_barriers, rings.queries_done++);
+  queries.wait_until_full_watched();
+  queries.release_as_warp();
+#pragma unroll 1
+  for (int tile = 0; tile <= num_tiles; ++tile) {
+    if (tile < num_tiles) {
+      const auto keys = cursor_at(smem.key_barriers, rings.tiles_done + tile);
+      keys.wait_until_full_watched();
+      release_operand<kRewritesKeys>(keys);
+      ping_pong.await();
+      ping_pong.pass();
+    }
+    if (tile > 0) {
+      const auto values = cursor_at(smem.value_barriers, rings.tiles_done + tile - 1);
+      values.wait_until_full_watched();
+      release_operand<kRewritesValues>(values);
+    }
+  }
+  rings.tiles_done += num_tiles;
+}
+
+__device__ inline void run_math(const Params& p, Shared& smem) {
+  MathRings rings = {};
+  PingPongBarrier(math_warp_index() / 4).start();
+  for (uint32_t round = 0;; ++round) {
+    // Found afresh, so that nothing which follows from it is kept in registers between work tiles.
+    const int math_warp = math_warp_index();
+    const PingPongBarrier ping_pong(math_warp / 4);
+    const auto queue = cursor_at(smem.work_barriers, round);
     queue.wait_until_full_watched();
     const WorkTile& work = smem.work[queue.slot];
-    if (uniform(work.request) < 0) return;
-    RowState rows(p, work, math_warp);
-    Output out = {};
-    if (uniform(work.num_tiles) > 0) attend(p, work, smem, rings, ping_pong, math_warp, rows, out);
-    finish(p, work, smem, rows, math_warp, out);
+    if (uniform(work.request) < 0) break;
+    const int num_tiles = uniform(work.num_tiles);
+    if (math_warp / 4 * 64 < uniform(work.num_tokens) * p.heads_per_tile) {
+      RowState rows(p, work, math_warp);
+      Output out = {};
+      if (num_tiles > 0) attend(p, work, smem, rings, ping_pong, math_warp, rows, out);
+      finish(p, work, smem, rows, math_warp, out);
+    } else if (num_tiles > 0) {
+      sit_out(num_tiles, smem, rings, ping_pong);
+    }
     queue.release_as_warp();
-    queue.advance();
   }
+  if (smem.plan.tally.pieces > 0) merge_records(p, smem.plan, math_warp_index());
 }
 
 }  // namespace prefill

@@ -26,6 +26,7 @@ constexpr int kQueryBytes = element_bytes(kQueryType), kKvBytes = element_bytes(
 constexpr int kWeightBytes = element_bytes(kWeightType);
 // wgmma wants operands of one width, and an 8-bit V with its keys side by side.
 constexpr bool kRewritesKeys = kKvBytes != kQueryBytes, kRewritesValues = kKvBytes == 1;
+constexpr DType kKeyType = kRewritesKeys ? DType::kFp16 : kQueryType;  // when it is multiplied
 constexpr bool kTransposesValues = kWeightBytes == 1;
 
 constexpr int kMathGroups = kTileRows / 64, kMathWarps = 4 * kMathGroups, kLoaderWarps = 3;
@@ -34,6 +35,28 @@ constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
 constexpr int kFeederRegisters =
     kLaunchRegisters + kMathGroups * (kLaunchRegisters - kMathRegisters);
 constexpr int kQueuedWork = 4, kRawStages = 2;
+constexpr int kPlannerWarps = kThreads / 32 - 1;  // the last warp opens the counters meanwhile
+constexpr bool kSharesPrefixes = !kHasCustomMask;
+constexpr int kMostSplitRequests = 1024;  // later ones neither are cut nor share a prefix
+constexpr int kMaskBlocks = kHasCustomMask ? 256 : 1;
+
+// Barriers 1 to 3 are the ping-pong's.
+__device__ inline void sync_planners() { sync_threads<4, 32 * kPlannerWarps>(); }
+__device__ inline void sync_mergers() { sync_threads<5, 32 * kMathWarps + 32>(); }
+
+// The compiler would keep it in a register throughout, and kernels with totals have none to spare.
+__device__ inline int lane_index() {
+  return kSpanKeys ? fresh_thread_index() % 32 : ::lane_index();
+}
+
+__device__ inline int math_warp_index() { return warp_index() - 4; }
+__device__ inline int num_clusters() { return gridDim.x >> (cluster_size() - 1); }
+__device__ inline int cluster_index() { return blockIdx.x >> (cluster_size() - 1); }
+__device__ inline int num_heads(const Params& p) { return p.head_tiles * p.heads_per_tile; }
+
+__device__ inline uint32_t cluster_tokens(const Params& p) {
+  return p.tokens_per_tile * cluster_size();
+}
 
 using QueryTile = KvTile<kTileRows, kHeadDim * kQueryBytes>;
 using RawKeyTile = KvTile<kTileKeys, kHeadDim * kKvBytes>;
@@ -62,13 +85,27 @@ struct WorkTile {
   int first_key, num_tiles;
   float logit_scale, out_scale;
   int corrupt;
-  int prefix_len;
-  int gap_key, gap_keys;  // tiles from this key on lie so much further; multi-item scoring only
-  int64_t mask_bit, mask_pitch;  // where the first token's row of mask_bits starts, and its length
+  int is_streamed;   // no other work tile reads its keys
+  int is_group;      // then first_token is a place in the token list
+  int first_record;  // negative: the tile has all its tokens' keys, and writes the output
 
-  // Where the tile is that would start at `key` without the gap.
-  __device__ int past_gap(int key) const {
-    return kHasCustomMask ? key + uniform(key >= gap_key ? gap_keys : 0) : key;
+  // The rest is for custom masks.
+  int prefix_len, tokens_left;
+  int64_t mask_bit, mask_pitch;  // where the first token's row of mask_bits starts, and its length
+  int first_block_key, last_seen_key, block_tiles_log2;
+  uint8_t hidden_blocks[kMaskBlocks];  // how many blocks of tiles to skip, from each one on
+
+  __device__ int last_key() const {
+    return uniform(kHasCustomMask ? last_seen_key : first_key + (num_tiles - 1) * kTileKeys);
+  }
+
+  // Where the next tile starts, for any but the last.
+  __device__ int key_after(int key) const {
+    key += kTileKeys;
+    if constexpr (!kHasCustomMask) return key;
+    const uint32_t tile = static_cast<uint32_t>(key - first_block_key) / kTileKeys;
+    const int hidden = hidden_blocks[(tile >> block_tiles_log2) % kMaskBlocks];
+    return key + uniform(hidden << block_tiles_log2) * kTileKeys;
   }
 
   // Makes the result NaN, and reads nothing for it.
@@ -77,6 +114,39 @@ struct WorkTile {
     num_tiles = 0;
   }
 };
+
+// A thin work tile has rows for only one warpgroup.
+constexpr int kFull = 0, kThin = 1, kKinds = 2;
+
+// One kind's work. Lengths and costs are in key tiles.
+struct Load {
+  int tiles;  // work tiles
+  int cost;
+  int longest, longest_group;
+};
+
+// Sums over the jobs, and over each window of 32. Windows 32 apart share a word of classes.
+struct Tally {
+  Load loads[kKinds];
+  int pieces;        // work tiles that write records, counted for each CTA of a cluster
+  int group_splits;  // the most of any group
+  uint32_t window_classes[32];
+  int window_records[32], window_tokens[32];
+};
+
+// How this launch divides its work: see plan.cuh.
+struct Plan {
+  int keys_seen_twice, num_groups, shared_tokens;
+  float density[kKinds];  // pieces for each key tile of a job; 0: none is cut
+  int thin_share;         // the clusters for which the densities were chosen
+  Tally tally;
+};
+
+// The first threads of the CTA take a word each.
+template <class Words>
+__device__ inline void clear(Words& words) {
+  if (threadIdx.x < sizeof(Words) / 4) reinterpret_cast<uint32_t*>(&words)[threadIdx.x] = 0;
+}
 
 struct Shared {
   QueryTile queries[kQueryStages];
@@ -89,6 +159,7 @@ struct Shared {
               16];
   float2 total_max_and_sum[kSpanKeys ? kTileRows : 1];
   WorkTile work[kQueuedWork];
+  Plan plan;
   Barrier wants_work;  // the cluster's loaders tell its first CTA that they are nearly through
   Barrier has_work_index;
   int work_index;
@@ -103,6 +174,9 @@ struct Shared {
   }
 };
 static_assert(sizeof(Shared) == kSharedBytes, "the index's shared memory size is stale");
+constexpr int kTileMemoryBytes = sizeof(Shared::queries) + sizeof(Shared::keys) +
+                                 sizeof(Shared::values) + sizeof(Shared::output) +
+                                 sizeof(Shared::raw);
 
 struct QueryRow {
   int token, head;  // token counts from the work's first

@@ -9,7 +9,7 @@ namespace prefill {
 __device__ inline void locate_custom_mask(const Params& p, int token, int q_len, WorkTile& work) {
   const int64_t kv_len = work.live.end;
   bool is_covered = true;
-  work.gap_key = work.gap_keys = 0;
+  work.tokens_left = q_len - token;
   if (p.has_mask_bits) {
     int64_t start = 8 * work.request * p.mask_request_bytes, pitch = 8 * p.mask_token_bytes;
     if (p.mask_offsets) {
@@ -37,30 +37,6 @@ __device__ inline int item_start(const Params& p, const WorkTile& work, int posi
 
 __device__ inline bool is_in_item(const WorkTile& work, int position) {
   return position >= work.prefix_len && position < work.live.end;
-}
-
-// Leaves out the tiles between the prefix and the first item of any token in the cluster, which
-// shares its loads. Runs on one whole warp.
-__device__ inline void skip_earlier_items(const Params& p, WorkTile& work) {
-  const int tiles = work.num_tiles, tokens = p.tokens_per_tile;
-  if (tiles == 0) return;
-  const int first_position = work.first_position - cluster_rank() * tokens;
-  int earliest = work.first_key + (tiles - 1) * kTileKeys;
-#pragma unroll 1
-  for (int token = lane_index(); token < cluster_size() * tokens; token += 32) {
-    const int position = first_position + token;
-    if (is_in_item(work, position)) earliest = min(earliest, item_start(p, work, position));
-  }
-  earliest = __reduce_min_sync(kAllLanes, earliest);
-  const int prefix_keys = min(work.prefix_len, work.live.end) - work.first_key;
-  const int kept = max((prefix_keys + kTileKeys - 1) / kTileKeys, 1);
-  const int skipped = max((earliest - work.first_key) / kTileKeys - kept, 0);
-  if (lane_index() == 0) {
-    work.gap_key = work.first_key + kept * kTileKeys;
-    work.gap_keys = skipped * kTileKeys;
-    work.num_tiles = tiles - skipped;
-  }
-  __syncwarp();
 }
 
 // Rows need not start on a byte. Bits past the mask's end repeat its last byte.

@@ -1,82 +1,117 @@
-// The dispatcher warp: takes this CTA's next piece of work, announces it, and loads its queries.
+// The dispatcher warp: takes this CTA's next work tile, announces it, and loads its queries.
+//
+// Thin work is bound by memory and full work by the tensor cores, so both run at once. Some
+// clusters start on each kind, and turn to the other when theirs runs out.
 #pragma once
+#include "hopper/prefill/hidden_tiles.cuh"
 #include "hopper/prefill/order.cuh"
+#include "hopper/prefill/plan.cuh"
+#include "hopper/prefill/query.cuh"
 #include "hopper/prefill/work_counter.cuh"
 
 namespace prefill {
 
-__device__ inline int4 query_panel(const WorkTile& work, int panel) {
-  return {panel * QueryTile::kPanelBytes / kQueryBytes, work.first_head, work.first_token, 0};
-}
+// Says which work tile comes next, as kKinds * its index + its kind, or kNoWork.
+class WorkSource {
+ public:
+  static constexpr int kNoWork = -1;
 
-__device__ inline void prefetch_queries(const Params& p, const WorkTile& work) {
-#pragma unroll
-  for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
-    tma_prefetch_to_l2(p.q_map, query_panel(work, panel));
-  }
-}
+  __device__ WorkSource(const Params& params, Shared& shared)
+      : p(params), smem(shared), thin_clusters(thin_clusters_of(params, shared.plan)) {}
 
-// Rows past the request's last token are loaded too, and never written out.
-__device__ inline void load_queries(const Params& p, Shared& smem, const WorkTile& work,
-                                    const RingCursor<kQueryStages>& ring) {
-  barrier_arrive_expecting(ring.full(),
-                           p.tokens_per_tile * p.heads_per_tile * QueryTile::kRowBytes);
-#pragma unroll
-  for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
-    tma_load(shared_address(smem.queries[ring.slot].bytes[panel]), p.q_map,
-             query_panel(work, panel), ring.full(), l2_evict_first_policy());
-  }
-}
+  // Where CTAs wait for each other's records, work goes only to those that have started: in a
+  // green context, the others could not start before the wait ends.
+  __device__ bool fetches_first() const { return smem.plan.tally.pieces > 0; }
 
-// The whole warp does the waiting: one lane alone would spin, and slow the math warps beside it.
-__device__ inline int next_work_index(const Params& p, Shared& smem, uint32_t round) {
-  __syncwarp();
-  if (cluster_rank() == 0) {
-    // Fetching any sooner would commit this cluster before it is known to be the next one free.
-    barrier_wait(smem.wants_work, round & 1);
-    const int work_index = uniform(lane_index() == 0 ? WorkCounter(p).fetch_next(round == 0) : 0);
-    if (lane_index() == 0 && cluster_size() == 2)
-      send_to(1, smem.work_index, work_index, smem.has_work_index);
-    return work_index;
+  __device__ int first() {
+    if (fetches_first()) return fetch_for_cluster();
+    const int index = cluster_index() - (own_kind() == kThin ? 0 : thin_clusters);
+    return index < smem.plan.tally.loads[own_kind()].tiles ? index * kKinds + own_kind() : kNoWork;
   }
-  if (lane_index() == 0) barrier_arrive_expecting(smem.has_work_index, sizeof(smem.work_index));
-  __syncwarp();
-  barrier_wait(smem.has_work_index, round & 1);
-  return smem.work_index;
-}
+
+  // Fetching any sooner would commit this cluster before it is known to be the next one free.
+  // The whole warp does the waiting: one lane alone would spin, and slow the math warps beside it.
+  __device__ int next(uint32_t round) {
+    __syncwarp();
+    if (cluster_rank() == 0) barrier_wait(smem.wants_work, round & 1);
+    return fetch_for_cluster();
+  }
+
+  __device__ void leave() const {
+    if (lane_index() != 0) return;
+    if (fetches == 0 || cluster_rank() != 0) WorkCounter(p).await_opening();
+    WorkCounter(p).leave();
+  }
+
+ private:
+  const Params& p;
+  Shared& smem;
+  const int thin_clusters;
+  uint32_t fetches = 0;
+  int kinds_spent = 0;
+
+  __device__ int own_kind() const { return cluster_index() < thin_clusters ? kThin : kFull; }
+
+  __device__ int fetch() {
+    if (fetches == 0) WorkCounter(p).await_opening();
+#pragma unroll 1
+    for (; kinds_spent < kKinds; ++kinds_spent) {
+      const int kind = own_kind() ^ kinds_spent, tiles = smem.plan.tally.loads[kind].tiles;
+      const int clusters = kind == kThin ? thin_clusters : num_clusters() - thin_clusters;
+      const int dealt = fetches_first() ? 0 : clusters;
+      if (dealt >= tiles) continue;
+      const int index = dealt + WorkCounter(p).fetch(kind);
+      if (index < tiles) return index * kKinds + kind;
+    }
+    return kNoWork;
+  }
+
+  __device__ int fetch_for_cluster() {
+    int work;
+    if (cluster_rank() == 0) {
+      work = uniform(lane_index() == 0 ? fetch() : 0);
+      if (lane_index() == 0 && cluster_size() == 2)
+        send_to(1, smem.work_index, work, smem.has_work_index);
+    } else {
+      if (lane_index() == 0) barrier_arrive_expecting(smem.has_work_index, sizeof(smem.work_index));
+      __syncwarp();
+      barrier_wait(smem.has_work_index, fetches & 1);
+      work = smem.work_index;
+    }
+    ++fetches;
+    return work;
+  }
+};
 
 __device__ inline void run_dispatcher(const Params& p, Shared& smem) {
-  RingCursor<kQueuedWork> queue{smem.work_barriers};
-  RingCursor<kQueryStages> queries{smem.query_barriers};
-  const bool leads = lane_index() == 0;
-  WorkOrder order(p);
-  int work_index = first_work_index();
-  const bool fetches = leads && cluster_rank() == 0;
-  uint32_t round = 0;
-  for (;; ++round) {
+  WorkSource source(p, smem);
+  WorkOrder order(p, smem.plan);
+  uint32_t round = 0, queries_loaded = 0, pieces = 0;
+  for (int next = source.first();; next = source.next(round++)) {
+    const auto queue = cursor_at(smem.work_barriers, round);
     queue.wait_until_free();
     WorkTile& work = smem.work[queue.slot];
-    const bool found = order.find(work_index, work);
-    __syncwarp();
-    if (kHasCustomMask && found && p.prefix_lens) skip_earlier_items(p, work);
-    if (leads && !found) work.request = -1;
-    barrier_arrive(queue.full());
-    if (!found) break;
-    if (work.num_tiles > 0) {
-      if (leads) prefetch_queries(p, work);
-      __syncwarp();
-      queries.wait_until_free();
-      if (leads) load_queries(p, smem, work, queries);
-      queries.advance();
+    if (next == WorkSource::kNoWork) {
+      if (lane_index() == 0) work.request = -1;
+      barrier_arrive(queue.full());
+      break;
     }
-    queue.advance();
-    if (fetches && work_index == 0) WorkCounter(p).open();
-    work_index = next_work_index(p, smem, round);
+    order.find(next % kKinds, next / kKinds, work);
+    __syncwarp();
+    if constexpr (kHasCustomMask) skip_hidden_tiles(p, work);
+    barrier_arrive(queue.full());
+    pieces += work.first_record >= 0;
+    if (work.num_tiles > 0)
+      load_queries(p, smem, work, cursor_at(smem.query_barriers, queries_loaded++));
   }
-  if (fetches) WorkCounter(p).close_after(work_index, order.amount_of_work());
+  source.leave();
   __syncwarp();
   // Watches the math warps until they have finished the last work tile.
   if (round > 0) cursor_at(smem.work_barriers, round - 1 + kQueuedWork).wait_until_free();
+  if (smem.plan.tally.pieces == 0) return;
+  if (lane_index() == 0) WorkCounter(p).exchange_pieces(pieces, smem.plan.tally.pieces);
+  __syncwarp();
+  sync_mergers();
 }
 
 }  // namespace prefill

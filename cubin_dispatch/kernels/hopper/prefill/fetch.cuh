@@ -21,6 +21,7 @@ struct Source {
   const int32_t* table;  // meaningless without pages
   KeyRange live;
   int kv_start, kv_head;
+  uint64_t l2_policy;  // keys that are read once make way for those that are not
   int* corrupt;
 
   __device__ Source(const Params& p, WorkTile& work)
@@ -28,6 +29,7 @@ struct Source {
         live{uniform(work.live.begin), uniform(work.live.end)},
         kv_start(uniform(work.kv_start)),
         kv_head(uniform(work.kv_head)),
+        l2_policy(uniform(work.is_streamed) ? l2_evict_first_policy() : l2_evict_normal_policy()),
         corrupt(&work.corrupt) {}
 };
 
@@ -68,7 +70,7 @@ class Fetch {
       if (cluster_size() == 2) {
         tma_load_for_pair(to, map, at, full);
       } else {
-        tma_load(to, map, at, full, l2_evict_normal_policy());
+        tma_load(to, map, at, full, from.l2_policy);
       }
     }
   }

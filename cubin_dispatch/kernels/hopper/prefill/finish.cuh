@@ -1,5 +1,6 @@
-// Writes a math warp's 16 finished rows.
+// Writes a math warp's 16 finished rows, to the output or to records.
 #pragma once
+#include "hopper/prefill/scratch.cuh"
 #include "hopper/prefill/weights.cuh"
 
 namespace prefill {
@@ -63,14 +64,38 @@ __device__ inline void store_pairs(const Params& p, const WorkTile& work, int ma
   }
 }
 
+// Its first column is the factor that the row's whole output still needs.
+__device__ inline Partial total_of(const WorkTile& work, const RowState& rows, int half) {
+  constexpr float kWeightUnit = 1.0f / (1 << static_cast<int>(kWeightScaleLog2));
+  const float sum = sum_over_row(rows.sum[half]);
+  return {rows.max[half] + kWeightScaleLog2,
+          work.corrupt ? not_a_number() : sum * kWeightUnit,
+          {kWeightUnit}};
+}
+
+__device__ inline void store_records(const Params& p, const WorkTile& work, const RowState& rows,
+                                     int math_warp, const Output& out) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Partial total = total_of(work, rows, half);
+    const QueryRow row(p, work, tile_row(math_warp, half));
+    if (row.token >= work.num_tokens) continue;
+    const int record = work.first_record + row.token;
+    if (lane_index() % 4 == 0) *Records(p).max_and_sum(record, row.head) = {total.max, total.sum};
+    float2* pairs = reinterpret_cast<float2*>(Records(p).out(record, row.head)) + lane_index() % 4;
+    const float factor = total.out.x * work.out_scale;
+#pragma unroll
+    for (int block = 0; block < kValueDim / 8; ++block) {
+      const int i = 4 * block + 2 * half;
+      pairs[block * 4] = {out[i] * factor, out[i + 1] * factor};
+    }
+  }
+}
+
 // Writes a row's LSE and statistics, and returns the factor that normalises its output.
 __device__ inline float conclude_row(const Params& p, const WorkTile& work, const RowState& rows,
                                      int math_warp, int half) {
-  constexpr float kWeightUnit = 1.0f / (1 << static_cast<int>(kWeightScaleLog2));
-  const float sum = sum_over_row(rows.sum[half]);
-  Partial total = {rows.max[half] + kWeightScaleLog2,
-                   work.corrupt ? not_a_number() : sum * kWeightUnit,
-                   {kWeightUnit}};
+  Partial total = total_of(work, rows, half);
   const QueryRow row(p, work, tile_row(math_warp, half));
   const int token = work.first_token + row.token;
   const bool writes = row.token < work.num_tokens && lane_index() % 4 == 0;
@@ -80,7 +105,8 @@ __device__ inline float conclude_row(const Params& p, const WorkTile& work, cons
   if (p.softmax_stats && writes) {
     // FMHAv2's pair: the largest product (or capped logit) over sqrt(width), and the sum against
     // it.
-    const float unit = p.soft_cap > 0 ? kLog2E : rows.scale[half];
+    const float unit =
+        p.soft_cap > 0 ? kLog2E : with_query_head_scale(p, work.logit_scale, row.head);
     const float top = total.max * fast_reciprocal(unit * fast_sqrt(p.head_dim_qk));
     float* pair = p.softmax_stats + token * p.stats_token_stride + row.head * p.stats_head_stride;
     pair[0] = total.sum == 0 ? minus_infinity() : top;
@@ -91,6 +117,7 @@ __device__ inline float conclude_row(const Params& p, const WorkTile& work, cons
 
 __device__ inline void finish(const Params& p, const WorkTile& work, Shared& smem,
                               const RowState& rows, int math_warp, Output& out) {
+  if (uniform(work.first_record) >= 0) return store_records(p, work, rows, math_warp, out);
   const float factors[] = {conclude_row(p, work, rows, math_warp, 0),
                            conclude_row(p, work, rows, math_warp, 1)};
 #pragma unroll

@@ -1,8 +1,8 @@
 // Prefill: ragged queries over paged or plain K and V, in one persistent launch.
 // Bound by the tensor cores. A CTA takes 128 or 192 query rows of one KV head at a time.
 //
-// The first warpgroup feeds the others: one warp dispatches work and loads queries, and three
-// load K and V.
+// All warps first plan the work together. Then the first warpgroup feeds the others: one warp
+// dispatches work and loads queries, and three load K and V.
 #include "hopper/prefill/attend.cuh"
 #include "hopper/prefill/dispatcher.cuh"
 #include "hopper/prefill/loader.cuh"
@@ -40,10 +40,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       prefetch_tensor_map(p.v_map);
     }
   }
+  clear(smem.plan);
   sync_cluster();
   wait_for_previous_grid();
   let_next_grid_start();
-  const int warp = uniform(threadIdx.x / 32);
+  if (warp_index() < kPlannerWarps) {
+    make_plan(p, smem);
+  } else if (blockIdx.x == 0 && elect_one()) {
+    WorkCounter(p).open();
+  }
+  __syncwarp();
+  const int warp = warp_index();
   if (warp < 4) {
     shrink_registers_to<kFeederRegisters>();
     if (warp == kLoaderWarps) {
@@ -53,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     grow_registers_to<kMathRegisters>();
-    run_math(p, smem, warp - 4);
+    run_math(p, smem);
   }
   __syncwarp();
   sync_cluster();  // the other CTA may still be freeing slots here

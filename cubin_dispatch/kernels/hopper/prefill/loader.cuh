@@ -41,11 +41,11 @@ class Feed {
       landed.wait_until_full();
       ring.wait_until_free();
       if constexpr (!kIsValue) {
-        widen_tile<kQueryType>(smem.raw_keys()[landed.slot], smem.keys[ring.slot], warp);
+        widen_tile(smem.raw_keys()[landed.slot], smem.keys[ring.slot], warp);
       } else if constexpr (kTransposesValues) {
         transpose_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
       } else {
-        widen_tile<kWeightType>(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
+        widen_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
       }
       fence_async_proxy();
       release_to_cluster(landed);
@@ -86,14 +86,14 @@ __device__ inline void run_loader(const Params& p, Shared& smem, int warp) {
       ask_for_work();
     }
     const Source source(p, work);
-    const int start = uniform(work.first_key);
+    int key = uniform(work.first_key), previous_key = key;
 #pragma unroll 1
     for (int tile = 0; tile < num_tiles + kValueLag && num_tiles > 0; ++tile) {
       if (tile == max(num_tiles - kTilesOfNotice, 0)) ask_for_work();
-      const int first_key = start + tile * kTileKeys;
-      if (tile < num_tiles) keys.push(p, source, work.past_gap(first_key));
-      if (tile >= kValueLag)
-        values.push(p, source, work.past_gap(first_key - kValueLag * kTileKeys));
+      if (tile < num_tiles) keys.push(p, source, key);
+      if (tile >= kValueLag) values.push(p, source, kValueLag ? previous_key : key);
+      previous_key = key;
+      key = work.key_after(key);
     }
     queue.release_and_advance();
   }

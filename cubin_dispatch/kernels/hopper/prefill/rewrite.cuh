@@ -4,44 +4,40 @@
 
 namespace prefill {
 
-// Four 8-bit values as two pairs of kTo; exact.
-template <DType kTo>
+// Four 8-bit values as two pairs of fp16; exact.
 __device__ inline uint2 widen(uint32_t four) {
-  uint2 halves;
   if constexpr (kKvType == DType::kE5m2) {  // the top byte of an fp16
-    halves = {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};
+    return {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};
   } else {
-    halves = widen_e4m3(four);
+    return widen_e4m3(four);
   }
-  if constexpr (kTo == DType::kBf16) {
-    const float2 a = unpack_pair<DType::kFp16>(halves.x), b = unpack_pair<DType::kFp16>(halves.y);
-    return {pack_pair<kTo>(a.x, a.y), pack_pair<kTo>(b.x, b.y)};
-  }
-  return halves;
 }
 
-template <DType kTo, class Raw, class Wide>
+// A step is 64 bytes of eight rows, which is a period of the swizzle. A lone warp waits for each
+// result, so the loads run some steps ahead.
+template <class Raw, class Wide>
 __device__ inline void widen_tile(const Raw& raw, Wide& wide, int warp) {
-  const int row = lane_index() % 16, half = lane_index() / 16;
-#pragma unroll 1
-  for (int chunk = warp; chunk < kChunks; chunk += kLoaderWarps) {
-    const uint8_t* from = raw.bytes[0][chunk * kChunkRows];
-    uint8_t* to = wide.bytes[0][chunk * kChunkRows];
-    constexpr int kSteps = Raw::kRowBytes / 32;
-    const auto read = [&](int step) {
-      return *reinterpret_cast<const uint4*>(from + Raw::offset_of(row, step * 32 + half * 16));
-    };
-    uint4 ahead = read(0);
+  constexpr int kRowSteps = Raw::kRowBytes / 64, kRoundRows = 8 * kLoaderWarps;
+  constexpr int kSteps = (kTileKeys + kRoundRows - 1) / kRoundRows * kRowSteps, kAhead = 4;
+  const int row = warp * 8 + lane_index() % 8, byte = lane_index() / 8 * 16;
+  const auto first_row = [](int step) { return step / kRowSteps * kRoundRows; };
+  const auto exists = [&](int step) {
+    return first_row(step) + kRoundRows <= kTileKeys || first_row(step) + 8 * warp < kTileKeys;
+  };
+  uint4 in[kSteps] = {};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int byte = step * 32 + half * 16;
-      const uint4 in = ahead;
-      if (step + 1 < kSteps) ahead = read(step + 1);
-      const uint2 a = widen<kTo>(in.x), b = widen<kTo>(in.y);
-      *reinterpret_cast<uint4*>(to + Wide::offset_of(row, 2 * byte)) = {a.x, a.y, b.x, b.y};
-      const uint2 c = widen<kTo>(in.z), d = widen<kTo>(in.w);
-      *reinterpret_cast<uint4*>(to + Wide::offset_of(row, 2 * byte + 16)) = {c.x, c.y, d.x, d.y};
+  for (int ahead = 0; ahead < kSteps + kAhead; ++ahead) {
+    if (ahead < kSteps && exists(ahead)) {
+      const uint32_t offset = Raw::offset_of(row, ahead % kRowSteps * 64 + byte);
+      in[ahead] = *reinterpret_cast<const uint4*>(raw.bytes[0][first_row(ahead)] + offset);
     }
+    const int step = ahead - kAhead;
+    if (step < 0 || !exists(step)) continue;
+    uint8_t* to = wide.bytes[step % kRowSteps][first_row(step)];
+    const uint2 a = widen(in[step].x), b = widen(in[step].y);
+    *reinterpret_cast<uint4*>(to + Wide::offset_of(row, 2 * byte)) = {a.x, a.y, b.x, b.y};
+    const uint2 c = widen(in[step].z), d = widen(in[step].w);
+    *reinterpret_cast<uint4*>(to + Wide::offset_of(row, 2 * byte + 16)) = {c.x, c.y, d.x, d.y};
   }
 }
 

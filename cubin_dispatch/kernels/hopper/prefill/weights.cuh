@@ -1,6 +1,6 @@
 // Turns a tile of logits into softmax weights.
 #pragma once
-#include "common/softmax.cuh"
+#include "common/scales.cuh"
 #include "hopper/prefill/custom_mask.cuh"
 
 namespace prefill {
@@ -35,13 +35,17 @@ struct RowState {
   uint32_t mask_bits[2];
 
   __device__ RowState(const Params& p, const WorkTile& work, int math_warp) {
+    set_scales(p, work, math_warp, {1, 1});
+  }
+
+  // `query_units` are what a 1 in each of the two rows of Q is worth.
+  __device__ void set_scales(const Params& p, const WorkTile& work, int math_warp,
+                             float2 query_units) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow row(p, work, tile_row(math_warp, half));
-      scale[half] = work.logit_scale;
-      if (p.q_scale_tensor) {
-        scale[half] *= p.q_scale_tensor[row.head * p.q_scale_stride];
-      }
+      scale[half] = with_query_head_scale(p, work.logit_scale, row.head) *
+                    (half ? query_units.y : query_units.x);
       // A row past the last token may hold anything, and would slow its warp if it were large.
       if (row.token >= work.num_tokens) scale[half] = 1e-37f;
     }

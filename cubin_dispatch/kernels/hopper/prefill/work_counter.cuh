@@ -1,47 +1,51 @@
-// Hands out work tile indices to clusters, from an atomic counter in scratch memory that may hold
-// anything at launch.
+// Hands out work tiles to clusters, and counts what they have finished, in scratch memory that may
+// hold anything at launch.
 //
-// Cluster i starts with index i. Cluster 0 sets the counter for the rest and flags it ready, which
-// assumes that it is among the first to start; where that fails, the others' wait traps. Every
-// cluster stops at its first index beyond the work, so the one that fetches the very last index
-// knows it, and clears the flag.
+// CTA 0 zeroes the counters and flags them ready, which assumes that it is among the first to
+// start; where that fails, the others' wait traps. The last CTA to leave clears the flags.
 #pragma once
 #include "common/ready_flag.cuh"
-#include "generated/prefill_params.cuh"
-#include "ptx/sm90.cuh"
+#include "hopper/prefill/scratch.cuh"
 
 namespace prefill {
 
-__device__ inline int num_clusters() { return gridDim.x >> (cluster_size() - 1); }
-__device__ inline int first_work_index() { return blockIdx.x >> (cluster_size() - 1); }
-
+// One thread of a CTA uses this.
 class WorkCounter {
  public:
-  // One thread of each cluster uses this.
-  __device__ explicit WorkCounter(const Params& p)
-      : flag(reinterpret_cast<uint64_t*>(p.scratch)), counter(flag + 1) {}
+  __device__ explicit WorkCounter(const Params& p) : scratch(scratch_of(p)) {}
 
   __device__ void open() const {
-    *counter = ready_value() << 32 | num_clusters();
-    store_release(flag, ready_value());
+    for (uint64_t& count : scratch.fetches) count = ready_value() << 32;
+    scratch.ctas_done = scratch.pieces_done = 0;
+    store_release(&scratch.counters_flag, ready_value());
   }
 
-  // The counter's upper half names the launch. Two launches that shared it, through one workspace
+  // Comes before any of the following.
+  __device__ void await_opening() const { await_flag(&scratch.counters_flag); }
+
+  // A counter's upper half names the launch. Two launches that shared it, through one workspace
   // on two streams, would each skip the other's indices and leave those rows unwritten.
-  __device__ int fetch_next(bool is_first_fetch) const {
-    if (is_first_fetch) await_flag(flag);
-    const uint64_t fetched = atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1);
+  __device__ int fetch(int kind) const {
+    const uint64_t fetched =
+        atomicAdd(reinterpret_cast<unsigned long long*>(&scratch.fetches[kind]), 1);
     if (fetched >> 32 != static_cast<uint32_t>(ready_value())) trap();
     return static_cast<int>(fetched);
   }
 
-  // Each index that is work leads to one more fetch.
-  __device__ void close_after(int work_index, int amount_of_work) const {
-    if (amount_of_work > 0 && work_index == num_clusters() + amount_of_work - 1) *flag = 0;
+  __device__ void leave() const {
+    if (atomicAdd(&scratch.ctas_done, 1) == gridDim.x - 1) {
+      scratch.counters_flag = scratch.prefixes_flag = 0;
+    }
+  }
+
+  // Publishes this CTA's records, and waits for everyone's.
+  __device__ void exchange_pieces(uint32_t mine, uint32_t all) const {
+    if (mine > 0) add_release(&scratch.pieces_done, mine);
+    await_value(&scratch.pieces_done, all);
   }
 
  private:
-  uint64_t *flag, *counter;
+  Scratch& scratch;
 };
 
 }  // namespace prefill

@@ -1,0 +1,314 @@
+// Finds the requests whose page tables begin with the same pages.
+//
+// Every CTA glances at a few entries of each table. If enough of them agree, CTA 0 searches, and
+// leaves the groups in scratch for all. It compares the tables at a few depths, groups each request
+// with those that agree at its best depth, and only then checks every entry of the prefix.
+#pragma once
+#include "common/page_table.cuh"
+#include "common/ready_flag.cuh"
+#include "hopper/prefill/job.cuh"
+
+namespace prefill {
+
+constexpr int kLeastPrefixKeys = 512, kDepths = 8;  // each depth is twice the one before
+constexpr int kMostMemberTokens = 16;
+
+__device__ inline int searched_requests(const Params& p) {
+  return min(p.batch_size, kMostSplitRequests);
+}
+
+struct Candidate {
+  const int32_t* table;
+  int entries, tokens, first_token;
+  int keys;  // that all its tokens see; 0 if it cannot be a member
+
+  __device__ Candidate(const Params& p, int request) {
+    const Job job(p, request);
+    const Entries row(p, request);
+    table = table_at(p, request, row.first);
+    entries = row.count;
+    first_token = job.query.start;
+    tokens = job.query.length;
+    const bool is_whole = job.keys.length <= int64_t{entries} * p.tokens_per_page &&
+                          !(p.q_offsets && is_cut_short(p, first_token, p.q_offsets[request + 1]));
+    const bool may_join = is_whole && tokens > 0 && tokens <= kMostMemberTokens;
+    keys = may_join ? max(job.keys.length - tokens, 0) : 0;
+  }
+
+  // The page of the last key at that depth, or -1. The load need not wait for the length.
+  __device__ int probe(const Params& p, int depth) const {
+    const int key = (kLeastPrefixKeys << depth) - 1, entry = page_number(p, key);
+    const int page = entry < entries ? table[entry] : -1;
+    return key < keys ? page : -1;
+  }
+};
+
+// Whether neighbours in the batch share enough keys to pay for a search and a merge.
+__device__ inline bool looks_shared(const Params& p, Plan& plan) {
+  constexpr float kLeastSavedKeys = 100'000;  // over all heads
+#pragma unroll 1
+  for (int first = 32 * warp_index(); first < searched_requests(p); first += 32 * kPlannerWarps) {
+    const int request = first + lane_index();
+    const Candidate candidate(p, min(request, p.batch_size - 1));
+    const auto repeats = [&](int page) {
+      if (request >= p.batch_size) page = -1;
+      return (__match_any_sync(kAllLanes, page) & low_bits(lane_index())) && page >= 0;
+    };
+    if (!__any_sync(kAllLanes, repeats(candidate.probe(p, 0)))) continue;
+    int pages[kDepths], saved = 0;
+#pragma unroll
+    for (int depth = 0; depth < kDepths; ++depth) pages[depth] = candidate.probe(p, depth);
+#pragma unroll
+    for (int depth = 0; depth < kDepths; ++depth) {
+      if (repeats(pages[depth])) saved = kLeastPrefixKeys << depth;
+    }
+    saved = __reduce_add_sync(kAllLanes, saved);
+    if (lane_index() == 0 && saved) atomicAdd(&plan.keys_seen_twice, saved);
+  }
+  sync_planners();
+  return static_cast<float>(plan.keys_seen_twice) * p.head_tiles >= kLeastSavedKeys;
+}
+
+// Lives where the stages will be. Each array has an entry for each request.
+class PrefixSearch {
+ public:
+  __device__ void run(const Params& p) {
+    const int requests = searched_requests(p);
+    read_tables(p, requests);
+    choose_depths(requests);
+    if (warp_index() == 0) drop_what_has_no_room(p, requests);
+    sync_planners();
+    choose_leaders(requests);
+    if (warp_index() == 0) place_members(requests);
+    compare_with_leaders(p, requests);
+    sync_planners();
+    if (warp_index() == 0) write_groups(p, requests);
+    sync_planners();
+    write_members(p, requests);
+  }
+
+ private:
+  static constexpr int kMost = kMostSplitRequests, kNone = -1;
+  using PerRequest = int[kMost];
+
+  const int32_t* tables[kMost];
+  PerRequest first_tokens, keys;
+  uint8_t tokens[kMost];
+  float gains[kMost];
+  PerRequest choices;  // kDepths * the first request that agrees + the depth
+  short leaders[kMost], places[kMost];
+  PerRequest prefixes, group_tokens;  // at each leader
+  union {
+    PerRequest probes[kDepths];
+    struct {
+      int number, list_start;
+    } groups[kMost];  // at each leader
+  };
+  int longest_prefix, has_mates[kDepths];
+  // A hash table of the values in one array.
+  struct Slot {
+    int value, first, count;
+  } slots[2 * kMost];
+
+  template <class Visit>
+  __device__ static void for_each(int count, Visit visit) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += 32 * kPlannerWarps) visit(i);
+  }
+
+  // Calls visit(request, the first with the same value, how many have it) unless the value is rare.
+  template <class Visit>
+  __device__ void for_each_repeated(const PerRequest& values, int requests, Visit visit) {
+    const int shift = __clz(2 * requests - 1), count = 1 << 32 - shift;
+    const auto slot_of = [&](int value) -> Slot& {
+#pragma unroll 1
+      for (uint32_t i = value * 0x9e3779b1u >> shift;; i = (i + 1) & (count - 1)) {
+        const int held = atomicCAS(&slots[i].value, kNone, value);
+        if (held == kNone || held == value) return slots[i];
+      }
+    };
+    for_each(count, [&](int i) { slots[i] = {kNone, kMost, 0}; });
+    sync_planners();
+    for_each(requests, [&](int r) {
+      if (values[r] < 0) return;
+      Slot& slot = slot_of(values[r]);
+      atomicMin(&slot.first, r);
+      atomicAdd(&slot.count, 1);
+      places[r] = &slot - slots;
+    });
+    sync_planners();
+    for_each(requests, [&](int r) {
+      if (values[r] >= 0 && slots[places[r]].count > 1)
+        visit(r, slots[places[r]].first, slots[places[r]].count);
+    });
+    sync_planners();
+  }
+
+  __device__ void read_tables(const Params& p, int requests) {
+    if (threadIdx.x < kDepths) has_mates[threadIdx.x] = false;
+    if (threadIdx.x == 0) longest_prefix = 0;
+    for_each(requests, [&](int r) {
+      const Candidate candidate(p, r);
+      int pages[kDepths];
+#pragma unroll
+      for (int depth = 0; depth < kDepths; ++depth) pages[depth] = candidate.probe(p, depth);
+#pragma unroll
+      for (int depth = 0; depth < kDepths; ++depth) probes[depth][r] = pages[depth];
+      tables[r] = candidate.table;
+      first_tokens[r] = candidate.first_token;
+      tokens[r] = candidate.tokens;
+      keys[r] = prefixes[r] = candidate.keys;
+      gains[r] = group_tokens[r] = 0;
+      choices[r] = leaders[r] = kNone;
+    });
+  }
+
+  // A pair does not leave a crowd for twice the depth, since the crowd may go nearly as far.
+  __device__ void choose_depths(int requests) {
+#pragma unroll 1
+    for (int depth = 0; depth < kDepths && (depth == 0 || has_mates[depth - 1]); ++depth) {
+      for_each_repeated(probes[depth], requests, [&](int r, int first, int count) {
+        const float share = 1 - fast_reciprocal(count), gain = share * share * (1 << depth);
+        if (r == first) atomicOr(&has_mates[depth], true);
+        if (gain <= gains[r]) return;
+        gains[r] = gain;
+        choices[r] = first * kDepths + depth;
+      });
+    }
+  }
+
+  // A member needs two records for each token, and a third is left for cutting.
+  __device__ void drop_what_has_no_room(const Params& p, int requests) {
+    int room = min(p.num_records / 3, kMostSharedTokens);
+#pragma unroll 1
+    for (int first = 0; first < requests; first += 32) {
+      const int r = first + lane_index();
+      room -= inclusive_sum(r < requests && choices[r] >= 0 ? tokens[r] : 0);
+      if (room < 0 && r < requests) choices[r] = kNone;
+      room = __shfl_sync(kAllLanes, room, 31);
+    }
+  }
+
+  // What follows the next depth is hardly ever shared, and is not compared.
+  __device__ void choose_leaders(int requests) {
+    for_each_repeated(choices, requests, [&](int r, int first, int) {
+      const int depth = choices[r] % kDepths;
+      const int most = depth + 1 < kDepths ? min(keys[r], kLeastPrefixKeys << depth + 1) : keys[r];
+      leaders[r] = first;
+      atomicMin(&prefixes[first], most - most % kTileKeys);
+    });
+    for_each(requests, [&](int r) {
+      keys[r] = leaders[r] >= 0 && leaders[r] != r ? prefixes[leaders[r]] : 0;
+      if (keys[r] > 0) atomicMax(&longest_prefix, keys[r]);
+    });
+    sync_planners();
+  }
+
+  // In the order of the batch, so that a token has the same neighbours in every run.
+  __device__ void place_members(int requests) {
+#pragma unroll 1
+    for (int first = 0; first < requests; first += 32) {
+      const int r = first + lane_index();
+      const int leader = r < requests ? leaders[r] : kNone, mine = leader >= 0 ? tokens[r] : 0;
+      const uint32_t mates = __match_any_sync(kAllLanes, leader);
+      int place = leader >= 0 ? group_tokens[leader] : 0;
+#pragma unroll
+      for (int bit = 1; bit <= kMostMemberTokens; bit *= 2) {
+        place +=
+            bit * __popc(__ballot_sync(kAllLanes, mine & bit) & mates & low_bits(lane_index()));
+      }
+      __syncwarp();
+      if (leader >= 0) places[r] = place;
+      if (leader >= 0 && mates >> lane_index() == 1) group_tokens[leader] = place + mine;
+      __syncwarp();
+    }
+  }
+
+  // Eight lanes take a run of one member's entries, with all their loads in flight at once.
+  __device__ void compare_with_leaders(const Params& p, int requests) {
+    constexpr int kLanes = 8, kLoads = 16, kRun = kLanes * kLoads;
+    const auto entries_for = [&](int keys) { return keys ? page_number(p, keys - 1) + 1 : 0; };
+    const int runs = (entries_for(longest_prefix) + kRun - 1) / kRun;
+    int r = threadIdx.x / kLanes;
+#pragma unroll 1
+    for (int run = 0;; r += 32 * kPlannerWarps / kLanes) {
+      run += r / requests;
+      r %= requests;
+      if (run >= runs) break;
+      const int first = run * kRun + threadIdx.x % kLanes, left = entries_for(keys[r]) - first;
+      if (left <= 0) continue;
+      const int32_t *mine = tables[r] + first, *theirs = tables[leaders[r]] + first;
+      int differences[kLoads], differs_at = kRun;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int entry = min(i * kLanes, left - 1);
+        differences[i] = mine[entry] ^ theirs[entry];
+      }
+#pragma unroll
+      for (int i = kLoads - 1; i >= 0; --i) {
+        if (differences[i]) differs_at = min(i * kLanes, left - 1);
+      }
+      if (differs_at == kRun) continue;
+      const int common = (first + differs_at) * p.tokens_per_page;
+      atomicMin(&prefixes[leaders[r]], common - common % kTileKeys);
+    }
+  }
+
+  __device__ void write_groups(const Params& p, int requests) {
+    Scratch& scratch = scratch_of(p);
+    int found = 0, listed = 0;
+#pragma unroll 1
+    for (int first = 0; first < requests; first += 32) {
+      const int r = first + lane_index();
+      const bool leads = r < requests && leaders[r] == r && prefixes[r] >= kLeastPrefixKeys / 2;
+      const int count = leads ? group_tokens[r] : 0;
+      found += inclusive_sum(leads);
+      listed += inclusive_sum(count);
+      if (r < requests) groups[r] = {leads ? found - 1 : kNone, listed - count};
+      if (leads) scratch.groups[found - 1] = {r, listed - count, count, prefixes[r]};
+      found = __shfl_sync(kAllLanes, found, 31);
+      listed = __shfl_sync(kAllLanes, listed, 31);
+    }
+    if (lane_index() == 0) {
+      scratch.num_groups = found;
+      scratch.shared_tokens = listed;
+    }
+  }
+
+  __device__ void write_members(const Params& p, int requests) {
+    Scratch& scratch = scratch_of(p);
+    for_each(requests, [&](int r) {
+      const int leader = leaders[r];
+      Member member = {};
+      if (leader >= 0 && groups[leader].number >= 0) {
+        member = {prefixes[leader], groups[leader].number, groups[leader].list_start + places[r]};
+#pragma unroll 1
+        for (int token = 0; token < tokens[r]; ++token) {
+          scratch.token_list[member.list_position + token] = first_tokens[r] + token;
+        }
+      }
+      scratch.members[r] = member;
+    });
+  }
+};
+
+// No stage is filled before the flag is set, by this CTA or by the other of its cluster.
+__device__ inline void get_shared_prefixes(const Params& p, Shared& smem) {
+  if (!looks_shared(p, smem.plan)) return;
+  Scratch& scratch = scratch_of(p);
+  if (blockIdx.x == 0) {
+    static_assert(sizeof(PrefixSearch) <= kTileMemoryBytes || !kSharesPrefixes);
+    reinterpret_cast<PrefixSearch&>(smem).run(p);
+    fence_async_proxy();
+    sync_planners();
+    if (threadIdx.x == 0) store_release(&scratch.prefixes_flag, ready_value());
+  }
+  if (threadIdx.x == 0) {
+    await_flag(&scratch.prefixes_flag);
+    smem.plan.num_groups = scratch.num_groups;
+    smem.plan.shared_tokens = scratch.shared_tokens;
+  }
+  sync_planners();
+}
+
+}  // namespace prefill
