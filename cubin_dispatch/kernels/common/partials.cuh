@@ -65,6 +65,39 @@ class PartialRecords {
     }
   }
 
+  // Several times faster, but its bits depend on where the batches start. Runs on a whole warp, in
+  // which each run of kLanes shares a row, and so works out each record's weight only once.
+  template <int kBatch, int kLanes>
+  __device__ void merge_into(Partial& total, int first, int count, int row, int column,
+                             bool is_live) const {
+    static_assert(kBatch <= kLanes);
+    const int mine = lane_index() % kLanes;
+    const float4* theirs = row_of(first, row);
+#pragma unroll 1
+    for (int left = count; left > 0; left -= kBatch, theirs += kBatch * kRowVectors) {
+      const int present = is_live ? min(left, kBatch) : 0;
+      float2 statistics = {kLowestLogit, 0};
+      if (mine < present) {
+        statistics = load_coherent(reinterpret_cast<const float2*>(theirs + mine * kRowVectors));
+      }
+      float4 outs[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        outs[i] = i < present ? load_coherent(theirs + i * kRowVectors + 1 + column / 4) : float4{};
+      }
+      const auto larger = [](float a, float b) { return fmaxf(a, b); };
+      total.raise_max(fmaxf(total.max, across_lanes(statistics.x, kLanes, larger)));
+      const float weight = fast_exp2(statistics.x - total.max);
+      total.sum += across_lanes(statistics.y * weight, kLanes, [](float a, float b) { return a + b; });
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float its = __shfl_sync(kAllLanes, weight, i, kLanes);
+        total.out = {fmaf(outs[i].x, its, total.out.x), fmaf(outs[i].y, its, total.out.y),
+                     fmaf(outs[i].z, its, total.out.z), fmaf(outs[i].w, its, total.out.w)};
+      }
+    }
+  }
+
  private:
   static constexpr int kRowVectors = 1 + kWidth / 4;
   float4* flags;

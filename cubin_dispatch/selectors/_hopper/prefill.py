@@ -65,8 +65,12 @@ def _choose_cluster_size(problem: AttentionProblem, device: Device, tokens_per_t
     """A pair of CTAs reads K and V once, which saves 3 to 7%, but idles on short requests."""
     tokens, others = problem.query.shape[0], problem.batch_size - 1
     is_long = tokens >= _TILES_FOR_PAIRS * tokens_per_tile * problem.batch_size
-    if not (is_long and uses_tma(problem) and device.sm_count > 1):
+    if not uses_tma(problem) or device.sm_count == 1:
         return 1
+    if not is_long:
+        tiles = -(-problem.max_q_len // tokens_per_tile)
+        is_even = tokens == problem.max_q_len * problem.batch_size and tiles % 2 == 0
+        return 2 if is_even and kv_capacity(problem) > _MOST_UNSPLIT_KEYS else 1
     is_chunk_among_decodes = 1 < others <= tokens - problem.max_q_len < others * tokens_per_tile
     return 1 if is_chunk_among_decodes else 2
 

@@ -58,6 +58,12 @@ class PrefillVariant:
         return self.weight_dtype.itemsize > self.kv_dtype.itemsize
 
     @property
+    def has_wideners(self) -> bool:
+        """The loaders have no time to widen both K and V, so a warpgroup does, if registers allow."""
+        has_room = self.value_dim <= 128 and not self.has_custom_mask
+        return has_room and self.q_dtype.itemsize > self.kv_dtype.itemsize
+
+    @property
     def tile_rows(self) -> int:
         """Where the softmax outlasts the products, a third warpgroup gains about 10%."""
         is_light = self.value_dim * self.weight_dtype.itemsize <= 128
@@ -126,6 +132,7 @@ class PrefillVariant:
             "OVERLAP_SOFTMAX": int(self.overlaps_softmax),
             "SPAN_KEYS": _SPAN_KEYS * self.has_totals,
             "CUSTOM_MASK": int(self.has_custom_mask),
+            "WIDENERS": int(self.has_wideners),
             "MATH_REGISTERS": self.math_registers,
             "SHARED_BYTES": self.shared_bytes,
         }
@@ -154,7 +161,7 @@ class PrefillVariant:
                 "q_dtypes": [str(self.q_dtype)],
                 "kv_dtype": str(self.kv_dtype),
                 "head_dims": list(range(narrowest, self.head_dim + 1, 16)),
-                "threads": 128 + 2 * self.tile_rows,
+                "threads": 128 + 2 * self.tile_rows + 128 * self.has_wideners,
                 "shared_bytes": self.shared_bytes,
             }
 

@@ -11,7 +11,9 @@ namespace decode {
 using Scratch = PartialRecords<kHeadDim>;
 
 // As many records in flight as fit beside the accumulators that are still waiting their turn.
-constexpr int kMergeBatch = kRowBlocks == 1 ? 16 : 8;
+constexpr int kAppendBatch = kRowBlocks == 1 ? 16 : 8;
+constexpr int kRowLanes = kHeadDim > 64 ? 32 : 16;
+constexpr int kMergeBatch = kRowBlocks > 1 ? 12 : kRowLanes == 32 ? 24 : 16;
 
 __device__ inline void sync_math_warps() { sync_threads<1, kMathThreads>(); }
 
@@ -77,11 +79,13 @@ __device__ inline void drain_rows(const Params& p, Exchange& exchange,
     }
     const QueryRow at(p, assigned, rows * 8 + row);
     if (rows == 0 && first == assigned.key_split * 32) Scratch(p).await(work.num_helpers);
-    if (is_live) {
-      Scratch(p).append_to<kMergeBatch>(total, work.first_record + work.num_chunks,
-                                        work.later_records, record_row, column);
-      write_output(p, work.request.q_start + at.token, at.head, column, total, out_scale);
+    const int theirs = work.first_record + work.num_chunks, count = work.later_records;
+    if (!p.chunk_tiles) {
+      Scratch(p).merge_into<kMergeBatch, kRowLanes>(total, theirs, count, record_row, column, is_live);
+    } else if (is_live) {
+      Scratch(p).append_to<kAppendBatch>(total, theirs, count, record_row, column);
     }
+    if (is_live) write_output(p, work.request.q_start + at.token, at.head, column, total, out_scale);
   }
 }
 

@@ -30,18 +30,21 @@ constexpr DType kKeyType = kRewritesKeys ? DType::kFp16 : kQueryType;  // when i
 constexpr bool kTransposesValues = kWeightBytes == 1;
 
 constexpr int kMathGroups = kTileRows / 64, kMathWarps = 4 * kMathGroups, kLoaderWarps = 3;
-constexpr int kThreads = 128 + 32 * kMathWarps;
+constexpr bool kHasWideners = WIDENERS;  // a warpgroup of their own; else the loaders rewrite
+constexpr int kRewriterWarps = kHasWideners ? 4 : kLoaderWarps;
+constexpr int kThreads = 128 + 32 * kMathWarps + 128 * kHasWideners;
 constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
-constexpr int kFeederRegisters =
-    kLaunchRegisters + kMathGroups * (kLaunchRegisters - kMathRegisters);
+constexpr int kWidenerRegisters = 40;
+constexpr int kFeederRegisters = kLaunchRegisters +
+                                 kMathGroups * (kLaunchRegisters - kMathRegisters) +
+                                 kHasWideners * (kLaunchRegisters - kWidenerRegisters);
 constexpr int kQueuedWork = 4, kRawStages = 2;
-constexpr int kPlannerWarps = kThreads / 32 - 1;  // the last warp opens the counters meanwhile
 constexpr bool kSharesPrefixes = !kHasCustomMask;
 constexpr int kMostSplitRequests = 1024;  // later ones neither are cut nor share a prefix
 constexpr int kMaskBlocks = kHasCustomMask ? 256 : 1;
 
 // Barriers 1 to 3 are the ping-pong's.
-__device__ inline void sync_planners() { sync_threads<4, 32 * kPlannerWarps>(); }
+__device__ inline void sync_planners() { sync_threads<4, 32 * kMathWarps>(); }
 __device__ inline void sync_mergers() { sync_threads<5, 32 * kMathWarps + 32>(); }
 
 // The compiler would keep it in a register throughout, and kernels with totals have none to spare.
@@ -50,6 +53,7 @@ __device__ inline int lane_index() {
 }
 
 __device__ inline int math_warp_index() { return warp_index() - 4; }
+__device__ inline int planner_index() { return threadIdx.x - 128; }  // the math warps make the plan
 __device__ inline int num_clusters() { return gridDim.x >> (cluster_size() - 1); }
 __device__ inline int cluster_index() { return blockIdx.x >> (cluster_size() - 1); }
 __device__ inline int num_heads(const Params& p) { return p.head_tiles * p.heads_per_tile; }
@@ -134,18 +138,23 @@ struct Tally {
   int window_records[32], window_tokens[32];
 };
 
-// How this launch divides its work: see plan.cuh.
-struct Plan {
+// Which jobs there are, and how their keys are cut. Zeros leave every request whole.
+struct Cuts {
   int keys_seen_twice, num_groups, shared_tokens;
   float density[kKinds];  // pieces for each key tile of a job; 0: none is cut
+};
+
+// How this launch divides its work: see plan.cuh.
+struct Plan : Cuts {
   int thin_share;         // the clusters for which the densities were chosen
   Tally tally;
 };
 
-// The first threads of the CTA take a word each.
+// The first planners take a word each.
 template <class Words>
 __device__ inline void clear(Words& words) {
-  if (threadIdx.x < sizeof(Words) / 4) reinterpret_cast<uint32_t*>(&words)[threadIdx.x] = 0;
+  const uint32_t word = planner_index();
+  if (word < sizeof(Words) / 4) reinterpret_cast<uint32_t*>(&words)[word] = 0;
 }
 
 struct Shared {
@@ -160,6 +169,8 @@ struct Shared {
   float2 total_max_and_sum[kSpanKeys ? kTileRows : 1];
   WorkTile work[kQueuedWork];
   Plan plan;
+  Cuts no_cuts;  // for the dispatcher's guess
+  Barrier has_plan;
   Barrier wants_work;  // the cluster's loaders tell its first CTA that they are nearly through
   Barrier has_work_index;
   int work_index;

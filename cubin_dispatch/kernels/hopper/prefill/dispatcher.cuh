@@ -16,17 +16,28 @@ class WorkSource {
  public:
   static constexpr int kNoWork = -1;
 
-  __device__ WorkSource(const Params& params, Shared& shared)
-      : p(params), smem(shared), thin_clusters(thin_clusters_of(params, shared.plan)) {}
+  __device__ WorkSource(const Params& params, Shared& shared) : p(params), smem(shared) {}
 
   // Where CTAs wait for each other's records, work goes only to those that have started: in a
   // green context, the others could not start before the wait ends.
   __device__ bool fetches_first() const { return smem.plan.tally.pieces > 0; }
 
   __device__ int first() {
+    // A plan that takes long is likely to cut keys, and so to need the counters at once.
+    if (!__any_sync(kAllLanes, barrier_has_passed(smem.has_plan, 0)) && p.num_records > 0) {
+      await_opening();
+    }
+    barrier_wait(smem.has_plan, 0);
+    thin_clusters = thin_clusters_of(p, smem.plan);
     if (fetches_first()) return fetch_for_cluster();
     const int index = cluster_index() - (own_kind() == kThin ? 0 : thin_clusters);
     return index < smem.plan.tally.loads[own_kind()].tiles ? index * kKinds + own_kind() : kNoWork;
+  }
+
+  // Whether the first work is what WorkOrder::kGuess finds.
+  __device__ bool starts_as_guessed() const {
+    const bool follows_all_thin = thin_clusters == smem.plan.tally.loads[kThin].tiles;
+    return !fetches_first() && (own_kind() == kThin || follows_all_thin);
   }
 
   // Fetching any sooner would commit this cluster before it is known to be the next one free.
@@ -37,23 +48,27 @@ class WorkSource {
     return fetch_for_cluster();
   }
 
-  __device__ void leave() const {
-    if (lane_index() != 0) return;
-    if (fetches == 0 || cluster_rank() != 0) WorkCounter(p).await_opening();
-    WorkCounter(p).leave();
+  __device__ void leave() {
+    await_opening();
+    if (lane_index() == 0) WorkCounter(p).leave();
   }
 
  private:
   const Params& p;
   Shared& smem;
-  const int thin_clusters;
+  int thin_clusters = 0;
   uint32_t fetches = 0;
-  int kinds_spent = 0;
+  int kinds_spent = -1;  // until the counters are open
 
   __device__ int own_kind() const { return cluster_index() < thin_clusters ? kThin : kFull; }
 
+  __device__ void await_opening() {
+    if (kinds_spent < 0 && lane_index() == 0) WorkCounter(p).await_opening();
+    __syncwarp();
+    kinds_spent = max(kinds_spent, 0);
+  }
+
   __device__ int fetch() {
-    if (fetches == 0) WorkCounter(p).await_opening();
 #pragma unroll 1
     for (; kinds_spent < kKinds; ++kinds_spent) {
       const int kind = own_kind() ^ kinds_spent, tiles = smem.plan.tally.loads[kind].tiles;
@@ -69,6 +84,7 @@ class WorkSource {
   __device__ int fetch_for_cluster() {
     int work;
     if (cluster_rank() == 0) {
+      await_opening();
       work = uniform(lane_index() == 0 ? fetch() : 0);
       if (lane_index() == 0 && cluster_size() == 2)
         send_to(1, smem.work_index, work, smem.has_work_index);
@@ -85,24 +101,36 @@ class WorkSource {
 
 __device__ inline void run_dispatcher(const Params& p, Shared& smem) {
   WorkSource source(p, smem);
-  WorkOrder order(p, smem.plan);
+  WorkOrder order(p, smem);
   uint32_t round = 0, queries_loaded = 0, pieces = 0;
-  for (int next = source.first();; next = source.next(round++)) {
+  // A small batch's first work is guessed while the plan is made, as if no keys were cut.
+  // The search of a custom mask leaves no registers for that.
+  constexpr int kNoPlan = -2;
+  for (int next = kHasCustomMask ? source.first() : kNoPlan;;) {
     const auto queue = cursor_at(smem.work_barriers, round);
     queue.wait_until_free();
     WorkTile& work = smem.work[queue.slot];
+    const bool guesses = !kHasCustomMask && next == kNoPlan;
+    const bool found = (guesses ? p.batch_size <= 32 : next != WorkSource::kNoWork) &&
+                       order.find(guesses ? WorkOrder::kGuess : next & 1,
+                                  guesses ? cluster_index() : next >> 1, work);
+    __syncwarp();
+    if (guesses) {
+      next = source.first();
+      if (!found || !source.starts_as_guessed()) continue;
+    }
     if (next == WorkSource::kNoWork) {
       if (lane_index() == 0) work.request = -1;
       barrier_arrive(queue.full());
       break;
     }
-    order.find(next % kKinds, next / kKinds, work);
-    __syncwarp();
+    if (!found) trap();  // the lengths have changed since the plan
     if constexpr (kHasCustomMask) skip_hidden_tiles(p, work);
     barrier_arrive(queue.full());
     pieces += work.first_record >= 0;
     if (work.num_tiles > 0)
       load_queries(p, smem, work, cursor_at(smem.query_barriers, queries_loaded++));
+    next = source.next(round++);
   }
   source.leave();
   __syncwarp();

@@ -15,8 +15,8 @@ __device__ inline Span read_span(const int32_t* offsets, int index, int limit) {
 }
 
 // Capacity is checked with the same arithmetic that later deals the pieces out.
-__device__ inline int splits_at(float density, int tiles) {
-  return max(__float2int_ru(__fmaf_rn(tiles, density, -0.01f)), 1);
+__device__ inline float splits_at(float density, float tiles) {
+  return fmaxf(ceilf(__fmaf_rn(tiles, density, -0.01f)), 1);
 }
 
 struct Job {
@@ -44,13 +44,13 @@ struct Job {
   }
 
   // Past the last job, it has no tokens.
-  __device__ Job(const Params& p, const Plan& plan, int index)
+  __device__ Job(const Params& p, const Cuts& cuts, int index)
       : Job(p, min(index, p.batch_size - 1)) {
     if (index >= p.batch_size) query.length = 0;
-    if (!kSharesPrefixes || plan.num_groups == 0) return;
+    if (!kSharesPrefixes || cuts.num_groups == 0) return;
     if (index < p.batch_size) {
       if (index < kMostSplitRequests) shared_keys = scratch_of(p).members[index].prefix_keys;
-    } else if (index < p.batch_size + plan.num_groups) {
+    } else if (index < p.batch_size + cuts.num_groups) {
       const Group group = scratch_of(p).groups[index - p.batch_size];
       query = {group.list_start, group.num_tokens};
       keys = {0, group.prefix_keys};
@@ -93,8 +93,8 @@ struct Job {
   __device__ bool may_split() const { return request < kMostSplitRequests; }
 
   // Into how many pieces the keys of each of its work tiles are cut.
-  __device__ int splits(const Params& p, const Plan& plan) const {
-    return may_split() ? splits_at(plan.density[kind(p)], most_tiles(p)) : 1;
+  __device__ int splits(const Params& p, const Cuts& cuts) const {
+    return may_split() ? splits_at(cuts.density[kind(p)], most_tiles(p)) : 1;
   }
 
   // Those that a request leaves. The groups' come before all of them.

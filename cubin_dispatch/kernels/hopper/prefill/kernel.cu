@@ -1,8 +1,8 @@
 // Prefill: ragged queries over paged or plain K and V, in one persistent launch.
 // Bound by the tensor cores. A CTA takes 128 or 192 query rows of one KV head at a time.
 //
-// All warps first plan the work together. Then the first warpgroup feeds the others: one warp
-// dispatches work and loads queries, and three load K and V.
+// The first warpgroup feeds the math warps, which begin by planning the work: one warp dispatches
+// it and loads queries, and three load K and V. A last warpgroup may widen 8-bit tiles.
 #include "hopper/prefill/attend.cuh"
 #include "hopper/prefill/dispatcher.cuh"
 #include "hopper/prefill/loader.cuh"
@@ -13,13 +13,14 @@ __device__ inline void init_barriers(Shared& smem) {
   const int ctas = cluster_size();
   barrier_init(smem.wants_work, ctas);
   barrier_init(smem.has_work_index, 1);
-  smem.work_barriers.init(32, 32 * kLoaderWarps + kMathWarps);
+  barrier_init(smem.has_plan, 32 * kMathWarps);
+  smem.work_barriers.init(32, 32 * kLoaderWarps + 128 * kHasWideners + kMathWarps);
   smem.query_barriers.init(1, kMathWarps);
   const auto init_feed = [&](bool is_rewritten, RingBarriers<kStages>& ring,
                              RingBarriers<kRawStages>& landing) {
     if (is_rewritten) {
-      landing.init(kFillArrivals * kLoaderWarps, kLoaderWarps * ctas);
-      ring.init(kLoaderWarps, kMathWarps);
+      landing.init(kFillArrivals * kLoaderWarps, kRewriterWarps * ctas);
+      ring.init(kRewriterWarps, kMathWarps);
     } else {
       ring.init(kFillArrivals * kLoaderWarps, kMathWarps * ctas);
     }
@@ -41,12 +42,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   clear(smem.plan);
+  clear(smem.no_cuts);
   sync_cluster();
   wait_for_previous_grid();
   let_next_grid_start();
-  if (warp_index() < kPlannerWarps) {
+  if (static_cast<uint32_t>(math_warp_index()) < kMathWarps) {
     make_plan(p, smem);
-  } else if (blockIdx.x == 0 && elect_one()) {
+    barrier_arrive(smem.has_plan);
+  } else if (blockIdx.x == 0 && warp_index() == 0 && elect_one()) {
     WorkCounter(p).open();
   }
   __syncwarp();
@@ -58,6 +61,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     } else {
       run_loader(p, smem, warp);
     }
+  } else if (kHasWideners && warp >= 4 + kMathWarps) {
+    shrink_registers_to<kWidenerRegisters>();
+    run_widener(smem, warp % 4);
   } else {
     grow_registers_to<kMathRegisters>();
     run_math(p, smem);

@@ -5,7 +5,7 @@
 
 namespace prefill {
 
-// K's or V's way to the math warps. A tile that needs rewriting is rewritten one push later, so
+// K's or V's way to the math warps. If the loaders rewrite a tile, they do so one push later, so
 // that the next is in flight meanwhile.
 template <bool kIsValue>
 class Feed {
@@ -33,23 +33,9 @@ class Feed {
   }
 
   __device__ void flush() {
-    if constexpr (kRewrites) {
-      if (!has_pending) return;
+    if constexpr (kRewrites && !kHasWideners) {
+      if (has_pending) rewrite_tile<kIsValue>(smem, pushed - 1, warp);
       has_pending = false;
-      auto landed = cursor_at(raw_barriers(), pushed - 1);
-      const auto ring = cursor_at(kIsValue ? smem.value_barriers : smem.key_barriers, pushed - 1);
-      landed.wait_until_full();
-      ring.wait_until_free();
-      if constexpr (!kIsValue) {
-        widen_tile(smem.raw_keys()[landed.slot], smem.keys[ring.slot], warp);
-      } else if constexpr (kTransposesValues) {
-        transpose_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
-      } else {
-        widen_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
-      }
-      fence_async_proxy();
-      release_to_cluster(landed);
-      if (lane_index() == 0) barrier_arrive(ring.full());
     }
   }
 
@@ -67,7 +53,7 @@ class Feed {
 
 __device__ inline void run_loader(const Params& p, Shared& smem, int warp) {
   // V is needed one step after K. Rewriting already delays it that much.
-  constexpr int kValueLag = kRewritesValues ? 0 : 1;
+  constexpr int kValueLag = kRewritesValues && !kHasWideners ? 0 : 1;
   constexpr int kTilesOfNotice = 2;  // covers the dispatcher's trips to memory
   RingCursor<kQueuedWork> queue{smem.work_barriers};
   Feed<false> keys(smem, warp);

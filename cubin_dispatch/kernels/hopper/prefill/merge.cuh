@@ -1,91 +1,117 @@
 // Merges the records of every token that has some, once all pieces are done. The math warps of all
-// CTAs share this, four heads of a token at a time, with eight lanes on each head.
+// CTAs share this.
 #pragma once
 #include "common/output.cuh"
 #include "hopper/prefill/job.cuh"
 
 namespace prefill {
 
-// Where one token's records are: first its group's, and then its own.
-struct TokenRecords {
-  struct Run {
-    int first, stride, count;
-  };
-  int token;  // in the query
-  Run shared, own;
-
-  // `number` counts the tokens that have records. Runs on one whole warp.
-  __device__ TokenRecords(const Params& p, const Plan& plan, int number) {
-    const int in_window = plan.tally.window_tokens[lane_index()];
-    const int through_window = inclusive_sum(in_window);
-    const int window = __popc(__ballot_sync(kAllLanes, through_window <= number));
-    number -= __shfl_sync(kAllLanes, through_window - in_window, window);
-
-    const Job job(p, plan, window * 32 + lane_index());
-    const int splits = job.splits(p, plan), records = job.own_records(splits);
-    const int tokens = records > 0 ? job.query.length : 0, through_job = inclusive_sum(tokens);
-    const int lane = __popc(__ballot_sync(kAllLanes, through_job <= number));
-    if (lane == 32) trap();  // the lengths have changed
-    const auto of_job = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
-    number -= of_job(through_job - tokens);
-    token = of_job(job.query.start) + number;
-    own = {of_job(first_record(plan, window, records)) + number, of_job(tokens), of_job(splits)};
-    shared = {0, plan.shared_tokens, 0};
-    if (kSharesPrefixes && of_job(job.shared_keys) > 0) {
-      const Member member = scratch_of(p).members[window * 32 + lane];
-      shared.first = member.list_position + number;
-      shared.count = Job(p, plan, p.batch_size + member.group).splits(p, plan);
-    }
+// Where a token's records are: first its group's, and then its own. Runs on one whole warp.
+class TokenRecords {
+ public:
+  // `number` counts the tokens that have records, and must not decrease.
+  __device__ void move_to(const Params& p, const Plan& plan, int number) {
+    if (number - first_number >= own.stride) find_request(p, plan, number);
+    in_request = number - first_number;
   }
 
+  __device__ int token() const { return first_token + in_request; }  // in the query
   __device__ int count() const { return shared.count + own.count; }
 
   __device__ int operator[](int part) const {
-    return part < shared.count ? shared.first + part * shared.stride
-                               : own.first + (part - shared.count) * own.stride;
+    return in_request + (part < shared.count ? shared.first + part * shared.stride
+                                             : own.first + (part - shared.count) * own.stride);
+  }
+
+ private:
+  struct Run {
+    int first, stride, count;
+  };
+  Run shared = {}, own = {};  // of the request's first token
+  int first_number = 0, first_token, in_request;
+
+  __device__ void find_request(const Params& p, const Plan& plan, int number) {
+    const int in_window = plan.tally.window_tokens[lane_index()];
+    const int through_window = inclusive_sum(in_window);
+    const int window = __popc(__ballot_sync(kAllLanes, through_window <= number));
+    const int before_window = __shfl_sync(kAllLanes, through_window - in_window, window);
+
+    const Job job(p, plan, window * 32 + lane_index());
+    const int splits = job.splits(p, plan), records = job.own_records(splits);
+    const int tokens = records > 0 ? job.query.length : 0;
+    const int through_job = before_window + inclusive_sum(tokens);
+    const int lane = __popc(__ballot_sync(kAllLanes, through_job <= number));
+    if (lane == 32) trap();  // the lengths have changed
+    const auto of_job = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
+    first_number = of_job(through_job - tokens);
+    first_token = of_job(job.query.start);
+    own = {of_job(first_record(plan, window, records)), of_job(tokens), of_job(splits)};
+    shared = {0, plan.shared_tokens, 0};
+    if (kSharesPrefixes && of_job(job.shared_keys) > 0) {
+      const Member member = scratch_of(p).members[window * 32 + lane];
+      shared.first = member.list_position;
+      shared.count = Job(p, plan, p.batch_size + member.group).splits(p, plan);
+    }
   }
 };
 
-__device__ inline void merge_head(const Params& p, const TokenRecords& records, int head) {
-  constexpr int kQuads = kValueDim / 32, kBatch = 16 / kQuads;  // so many loads are in flight
-  const int first_column = lane_index() % 8 * 4;
+// So many lanes take a head. Sixteen loads are in flight: more lanes, more records at a time.
+template <int kLanes>
+__device__ inline void merge_heads(const Params& p, const TokenRecords& records, int unit) {
+  constexpr int kQuads = kValueDim / 4 / kLanes, kBatch = 16 / kQuads;
+  const int head = unit * (32 / kLanes) + lane_index() / kLanes;
+  if (head >= num_heads(p)) return;
+  const int first_column = lane_index() % kLanes * 4;
   Partial totals[kQuads];
 #pragma unroll 1
   for (int first = 0; first < records.count(); first += kBatch) {
-    Partial parts[kQuads][kBatch];
+    // Not an array of arrays: NVRTC 12.9 gives only the first row of one its default values.
+    struct {
+      Partial parts[kBatch];
+    } quads[kQuads];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i >= records.count()) continue;
-      const int record = records[first + i];
+      const int record = records[min(first + i, records.count() - 1)];
       const float2 statistics = load_coherent(Records(p).max_and_sum(record, head));
       const float4* out = reinterpret_cast<float4*>(Records(p).out(record, head) + first_column);
+      const bool exists = first + i < records.count();
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        parts[quad][i] = {statistics.x, statistics.y, load_coherent(out + 8 * quad)};
+        quads[quad].parts[i] = {exists ? statistics.x : kLowestLogit, exists ? statistics.y : 0,
+                                exists ? load_coherent(out + kLanes * quad) : float4{}};
       }
     }
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) totals[quad].merge(parts[quad]);
+    for (int quad = 0; quad < kQuads; ++quad) totals[quad].merge(quads[quad].parts);
   }
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad) {
-    const int column = first_column + 32 * quad;
-    if (column < p.head_dim_v) write_output(p, records.token, head, column, totals[quad], 1);
+    const int column = first_column + 4 * kLanes * quad;
+    if (column < p.head_dim_v) write_output(p, records.token(), head, column, totals[quad], 1);
   }
 }
 
+// A unit is the heads of one token that a warp takes together. Each warp has a run of units.
 __device__ inline void merge_records(const Params& p, const Plan& plan, int math_warp) {
-  const uint32_t units_of_token = (num_heads(p) + 3) / 4;
-  const uint32_t units =
-      units_of_token * __reduce_add_sync(kAllLanes, plan.tally.window_tokens[lane_index()]);
-  const uint32_t first = math_warp * gridDim.x + blockIdx.x;
+  constexpr int kFewLanes = 8, kManyLanes = kValueDim > 64 ? 32 : 16;
+  const uint32_t tokens = __reduce_add_sync(kAllLanes, plan.tally.window_tokens[lane_index()]);
+  const uint32_t warps = kMathWarps * gridDim.x;
+  const bool has_few_rows = tokens * num_heads(p) * kManyLanes <= 2 * 32 * warps;
+  const uint32_t units_of_token = (num_heads(p) * (has_few_rows ? kManyLanes : kFewLanes) + 31) / 32;
+  const uint32_t units = units_of_token * tokens, each = (units + warps - 1) / warps;
+  const uint32_t first = (math_warp * gridDim.x + blockIdx.x) * each;
   if (first >= units) return sync_mergers();
+  TokenRecords records;
 #pragma unroll 1
-  for (uint32_t unit = first; unit < units; unit += kMathWarps * gridDim.x) {
-    const TokenRecords records(p, plan, unit / units_of_token);
+  for (uint32_t unit = first; unit < min(first + each, units); ++unit) {
+    const uint32_t number = unit / units_of_token, in_token = unit - number * units_of_token;
+    records.move_to(p, plan, number);
     if (unit == first) sync_mergers();
-    const int head = unit % units_of_token * 4 + lane_index() / 8;
-    if (head < num_heads(p)) merge_head(p, records, head);
+    if (has_few_rows) {
+      merge_heads<kManyLanes>(p, records, in_token);
+    } else {
+      merge_heads<kFewLanes>(p, records, in_token);
+    }
     __syncwarp();
   }
 }

@@ -14,53 +14,68 @@ namespace prefill {
 // Runs on one whole warp. One kind's work indices must come together, and must not decrease.
 class WorkOrder {
  public:
-  __device__ WorkOrder(const Params& params, const Plan& made) : p(params), plan(made) {}
+  // A guess puts the kinds in one order, thin first. It needs no tally, but a batch of one window.
+  static constexpr int kGuess = -1;
 
-  // Writes the work for `work_index`, which the plan has counted.
-  __device__ void find(int kind, int work_index, WorkTile& work) {
-    if (const uint32_t of_kind = 0xffffu << 16 * kind; !(classes & of_kind)) {
+  __device__ WorkOrder(const Params& params, const Shared& shared) : p(params), smem(shared) {}
+
+  // Writes the work for `work_index`, if there is that much.
+  __device__ bool find(int kind, int work_index, WorkTile& work) {
+    const bool guesses = kind == kGuess;
+    const Plan& plan = smem.plan;
+    const Cuts& cuts = guesses ? smem.no_cuts : plan;
+    if (guesses) {
+      classes = ~0u;
+    } else if (const uint32_t of_kind = 0xffffu << 16 * kind; !(classes & of_kind)) {
       classes = of_kind & __reduce_or_sync(kAllLanes, plan.tally.window_classes[lane_index()]);
       window = passed = 0;
     }
-    while (true) {
-      if (!classes) trap();  // the lengths have changed since
-      const uint32_t longest = 0x80000000u >> __clz(classes);
-      if (plan.tally.window_classes[window % 32] & longest) {
-        const Job job(p, plan, window * 32 + lane_index());
-        const int splits = job.splits(p, plan);
-        const bool counts = job.class_bit(p, splits) == longest;
-        const int amount = counts ? job.token_tiles(p) * p.head_tiles * splits : 0;
+    while (classes) {
+      uint32_t longest = 0x80000000u >> __clz(classes);
+      if (guesses || plan.tally.window_classes[window % 32] & longest) {
+        const Job job(p, cuts, window * 32 + lane_index());
+        const int splits = job.splits(p, cuts);
+        const uint32_t its_class = job.class_bit(p, splits);
+        const int its_work = job.token_tiles(p) * p.head_tiles * splits;
+        if (guesses) {
+          classes &= __reduce_or_sync(kAllLanes, its_class);
+          if (!classes) break;
+          longest = 0x80000000u >> __clz(classes);
+        }
+        const int amount = its_class == longest ? its_work : 0;
         const int end = passed + inclusive_sum(amount);
         const bool holds = end - amount <= work_index && work_index < end;
         if (__any_sync(kAllLanes, holds)) {
-          const int record = record_of(job, splits);
-          if (holds) describe(job, splits, record, work_index - (end - amount), work);
-          return;
+          const int record = guesses ? -1 : record_of(plan, job, splits);
+          if (holds) describe(cuts, job, splits, record, work_index - (end - amount), work);
+          if (guesses) classes = 0;
+          return true;
         }
         passed = __shfl_sync(kAllLanes, end, 31);
       }
-      if (++window * 32 >= p.batch_size + plan.num_groups) {
+      if (++window * 32 >= p.batch_size + cuts.num_groups) {
         window = 0;
         classes ^= longest;
       }
     }
+    return false;
   }
 
  private:
   const Params& p;
-  const Plan& plan;
+  const Shared& smem;
   uint32_t classes = 0;  // those not yet passed
-  int window = 0;        // of the 32 jobs that the lanes look at
+  uint32_t window = 0;   // of the 32 jobs that the lanes look at
   int passed = 0;        // work before them
 
   // Of the job's first token and first piece; negative if it writes the output itself.
-  __device__ int record_of(const Job& job, int splits) const {
+  __device__ int record_of(const Plan& plan, const Job& job, int splits) const {
     if (plan.tally.pieces == 0) return -1;
     const int own = job.own_records(splits), first = first_record(plan, window, own);
     return job.is_group ? job.query.start : own > 0 ? first : -1;
   }
 
-  __device__ void describe(const Job& job, uint32_t splits, int record, uint32_t index,
+  __device__ void describe(const Cuts& cuts, const Job& job, uint32_t splits, int record, uint32_t index,
                            WorkTile& work) const {
     const KeyRange live = job.live(p);
     const uint32_t head_tile_work = job.token_tiles(p) * splits;
@@ -99,9 +114,9 @@ class WorkOrder {
     work.first_key = first_key + (split * each + min(split, longer)) * kTileKeys;
     work.num_tiles = each + (split < longer);
     work.is_streamed = head_tile_work == splits && p.head_tiles_per_kv_head == 1 &&
-                       (plan.keys_seen_twice == 0 || plan.num_groups > 0);
+                       (cuts.keys_seen_twice == 0 || cuts.num_groups > 0);
     work.is_group = job.is_group;
-    const int piece_records = job.is_group ? plan.shared_tokens : job.query.length;
+    const int piece_records = job.is_group ? cuts.shared_tokens : job.query.length;
     work.first_record = record < 0 ? -1 : record + static_cast<int>(split) * piece_records + token;
     work.logit_scale = logit_scale_of_kv_head(p, kv_head);
     work.out_scale = out_scale_of_kv_head(p, kv_head);

@@ -1,5 +1,5 @@
-// Makes the Plan, from the real lengths. Every CTA makes the same one for itself, before its warps
-// take up their roles, with a thread for each job.
+// Makes the Plan, from the real lengths. Every CTA makes the same one for itself, on its math
+// warps, with a thread for each job.
 #pragma once
 #include "hopper/prefill/prefixes.cuh"
 #include "hopper/prefill/splits.cuh"
@@ -10,45 +10,52 @@ namespace prefill {
 template <class Visit>
 __device__ inline void for_each_window(const Params& p, const Plan& plan, Visit visit) {
 #pragma unroll 1
-  for (int window = warp_index(); window * 32 < p.batch_size + plan.num_groups;
-       window += kPlannerWarps) {
+  for (int window = math_warp_index(); window * 32 < p.batch_size + plan.num_groups;
+       window += kMathWarps) {
     visit(window, Job(p, plan, window * 32 + lane_index()));
   }
 }
 
+// One warp waits for each result, so the reductions go together, with no branch between them.
 __device__ inline void add_window(const Params& p, Plan& plan, int window, const Job& job) {
   // The sum stays in range, and a job this large evens out by itself.
   const float most_cost = 2e9f * fast_reciprocal(2 * p.batch_size);
-  Tally& tally = plan.tally;
-  const bool leads = lane_index() == 0;
-  const auto add = [&](int& total, int value) {
-    const int sum = __reduce_add_sync(kAllLanes, value);
-    if (leads && sum) atomicAdd(&total, sum);
-  };
-  const auto raise = [&](int& most, int value) {
-    const int largest = __reduce_max_sync(kAllLanes, value);
-    if (leads && largest) atomicMax(&most, largest);
-  };
   const int splits = job.splits(p, plan), tiles = job.token_tiles(p) * p.head_tiles * splits;
-  const float cost = fminf(static_cast<float>(tiles) * (job.mean_tiles(p) + kStartCost), most_cost);
-#pragma unroll 1
+  const int cost = fminf(static_cast<float>(tiles) * (job.mean_tiles(p) + kStartCost), most_cost);
+  const int longest = tiles > 0 ? job.most_tiles(p) : 0, records = job.own_records(splits);
+  const auto sum = [](bool counts, int value) {
+    return __reduce_add_sync(kAllLanes, counts ? value : 0);
+  };
+  const auto most = [](bool counts, int value) {
+    return __reduce_max_sync(kAllLanes, counts ? value : 0);
+  };
+  Load loads[kKinds];
+#pragma unroll
   for (int kind = 0; kind < kKinds; ++kind) {
-    const bool counts = tiles > 0 && job.kind(p) == kind;
-    if (!__any_sync(kAllLanes, counts)) continue;
-    Load& load = tally.loads[kind];
-    add(load.tiles, counts ? tiles : 0);
-    add(load.cost, counts ? cost : 0);
-    raise(load.longest, counts ? job.most_tiles(p) : 0);
-    raise(load.longest_group, counts && job.is_group ? job.most_tiles(p) : 0);
+    const bool counts = job.kind(p) == kind;
+    loads[kind] = {sum(counts, tiles), sum(counts, cost), most(counts, longest),
+                   most(counts && job.is_group, longest)};
   }
   const uint32_t classes = __reduce_or_sync(kAllLanes, job.class_bit(p, splits));
-  if (leads) atomicOr(&tally.window_classes[window % 32], classes);
-  const int records = job.own_records(splits);
-  if (!__any_sync(kAllLanes, records > 0 || job.is_group)) return;
-  add(tally.pieces, records > 0 || job.is_group ? tiles * cluster_size() : 0);
-  raise(tally.group_splits, job.is_group ? splits : 0);
-  add(tally.window_records[window % 32], records);
-  add(tally.window_tokens[window % 32], records > 0 ? job.query.length : 0);
+  const int pieces = sum(records > 0 || job.is_group, tiles * cluster_size());
+  const int group_splits = most(job.is_group, splits), all_records = sum(true, records);
+  const int tokens = sum(records > 0, job.query.length);
+  if (elect_one()) {
+    Tally& tally = plan.tally;
+#pragma unroll
+    for (int kind = 0; kind < kKinds; ++kind) {
+      atomicAdd(&tally.loads[kind].tiles, loads[kind].tiles);
+      atomicAdd(&tally.loads[kind].cost, loads[kind].cost);
+      atomicMax(&tally.loads[kind].longest, loads[kind].longest);
+      atomicMax(&tally.loads[kind].longest_group, loads[kind].longest_group);
+    }
+    atomicOr(&tally.window_classes[window % 32], classes);
+    atomicAdd(&tally.pieces, pieces);
+    atomicMax(&tally.group_splits, group_splits);
+    atomicAdd(&tally.window_records[window % 32], all_records);
+    atomicAdd(&tally.window_tokens[window % 32], tokens);
+  }
+  __syncwarp();
 }
 
 // How many clusters the thin work would keep busy for as long as the rest takes the others.
@@ -57,7 +64,7 @@ __device__ inline int thin_share(const Tally& tally) {
   return min(__float2int_ru(num_clusters() * thin * fast_reciprocal(all + 1)), num_clusters());
 }
 
-// Returns whether any keys are to be cut, and then leaves the tally empty.
+// Returns whether any keys are to be cut.
 __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   Plan& plan = smem.plan;
   const int thin_clusters = thin_share(plan.tally);
@@ -70,10 +77,10 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   if (!may_cut_full && !choice_for(kThin).is_open()) return false;
 
   // Sums of floats go in a fixed order, so that every CTA and every run agrees.
-  using Outcomes = Outcome[kKinds][kPlannerWarps][32];
+  using Outcomes = Outcome[kKinds][kMathWarps][32];
   static_assert(sizeof(Outcomes) <= sizeof(smem.output));
   auto& outcomes = reinterpret_cast<Outcomes&>(smem.output);
-  const int warps = min((p.batch_size + plan.num_groups + 31) / 32, kPlannerWarps);
+  const int warps = min((p.batch_size + plan.num_groups + 31) / 32, kMathWarps);
   int room = p.num_records - 2 * plan.shared_tokens;
   float densities[kKinds] = {};
 #pragma unroll 1
@@ -82,7 +89,7 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
     if (!choice.is_open()) continue;
     Outcome sum = {};
     for_each_window(p, plan, [&](int, const Job& job) { choice.add(p, job, sum); });
-    outcomes[kind][threadIdx.x / 32][lane_index()] = sum;
+    outcomes[kind][planner_index() / 32][lane_index()] = sum;
     sync_planners();
     sum = {};
 #pragma unroll 1
@@ -95,22 +102,32 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   }
   sync_planners();
   if (densities[kThin] == 0 && densities[kFull] == 0) return false;
-  if (threadIdx.x < kKinds) plan.density[threadIdx.x] = threadIdx.x ? densities[1] : densities[0];
-  if (threadIdx.x == 0) plan.thin_share = thin_clusters;
-  clear(plan.tally);
-  sync_planners();
+  if (planner_index() < kKinds) plan.density[planner_index()] = planner_index() ? densities[1] : densities[0];
+  if (planner_index() == 0) plan.thin_share = thin_clusters;
+  __syncwarp();
   return true;
 }
 
-// `smem.plan` starts as zeros.
+// `smem.plan` starts as zeros. The jobs are counted again whenever they have changed.
 __device__ inline void make_plan(const Params& p, Shared& smem) {
-  if (kSharesPrefixes && p.finds_prefixes) get_shared_prefixes(p, smem);
   Plan& plan = smem.plan;
+  bool may_share = kSharesPrefixes && p.finds_prefixes, may_cut = p.num_records > 0;
 #pragma unroll 1
-  for (bool is_cut = false;; is_cut = true) {
+  while (true) {
+    if (may_share) glance_at_tables(p, plan);
     for_each_window(p, plan, [&](int window, const Job& job) { add_window(p, plan, window, job); });
     sync_planners();
-    if (is_cut || p.num_records == 0 || !choose_densities(p, smem)) return;
+    const bool shares = may_share && looks_shared(p, plan);
+    may_share = false;
+    if (shares) {
+      get_shared_prefixes(p, smem);
+    } else if (may_cut && choose_densities(p, smem)) {
+      may_cut = false;
+    } else {
+      return;
+    }
+    clear(plan.tally);
+    sync_planners();
   }
 }
 

@@ -43,11 +43,12 @@ struct Candidate {
   }
 };
 
-// Whether neighbours in the batch share enough keys to pay for a search and a merge.
-__device__ inline bool looks_shared(const Params& p, Plan& plan) {
-  constexpr float kLeastSavedKeys = 100'000;  // over all heads
+// Counts the keys that neighbours in the batch seem to share. The last warps start, since the first
+// have the jobs to count.
+__device__ inline void glance_at_tables(const Params& p, Plan& plan) {
 #pragma unroll 1
-  for (int first = 32 * warp_index(); first < searched_requests(p); first += 32 * kPlannerWarps) {
+  for (int first = 32 * (kMathWarps - 1 - math_warp_index()); first < searched_requests(p);
+       first += 32 * kMathWarps) {
     const int request = first + lane_index();
     const Candidate candidate(p, min(request, p.batch_size - 1));
     const auto repeats = [&](int page) {
@@ -65,7 +66,11 @@ __device__ inline bool looks_shared(const Params& p, Plan& plan) {
     saved = __reduce_add_sync(kAllLanes, saved);
     if (lane_index() == 0 && saved) atomicAdd(&plan.keys_seen_twice, saved);
   }
-  sync_planners();
+}
+
+// Whether that is enough to pay for a search and a merge.
+__device__ inline bool looks_shared(const Params& p, const Plan& plan) {
+  constexpr float kLeastSavedKeys = 100'000;  // over all heads
   return static_cast<float>(plan.keys_seen_twice) * p.head_tiles >= kLeastSavedKeys;
 }
 
@@ -76,13 +81,13 @@ class PrefixSearch {
     const int requests = searched_requests(p);
     read_tables(p, requests);
     choose_depths(requests);
-    if (warp_index() == 0) drop_what_has_no_room(p, requests);
+    if (math_warp_index() == 0) drop_what_has_no_room(p, requests);
     sync_planners();
     choose_leaders(requests);
-    if (warp_index() == 0) place_members(requests);
+    if (math_warp_index() == 0) place_members(requests);
     compare_with_leaders(p, requests);
     sync_planners();
-    if (warp_index() == 0) write_groups(p, requests);
+    if (math_warp_index() == 0) write_groups(p, requests);
     sync_planners();
     write_members(p, requests);
   }
@@ -113,40 +118,55 @@ class PrefixSearch {
   template <class Visit>
   __device__ static void for_each(int count, Visit visit) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += 32 * kPlannerWarps) visit(i);
+    for (int i = planner_index(); i < count; i += 32 * kMathWarps) visit(i);
   }
 
-  // Calls visit(request, the first with the same value, how many have it) unless the value is rare.
+  // Each array gets a part of the table, of this many slots.
+  __device__ static int slots_log2(int requests) { return max(32 - __clz(2 * requests - 1), 6); }
+
+  // Calls visit(array, request, the first with the same value, how many have it) unless the value
+  // is rare. One thread makes all calls for a request.
   template <class Visit>
-  __device__ void for_each_repeated(const PerRequest& values, int requests, Visit visit) {
-    const int shift = __clz(2 * requests - 1), count = 1 << 32 - shift;
-    const auto slot_of = [&](int value) -> Slot& {
+  __device__ void for_each_repeated(const PerRequest* arrays, int count, int requests, Visit visit) {
+    const int bits = slots_log2(requests), size = 1 << bits;
+    const auto slot_of = [&](int array, int value) {
 #pragma unroll 1
-      for (uint32_t i = value * 0x9e3779b1u >> shift;; i = (i + 1) & (count - 1)) {
-        const int held = atomicCAS(&slots[i].value, kNone, value);
-        if (held == kNone || held == value) return slots[i];
+      for (uint32_t i = value * 0x9e3779b1u >> 32 - bits;; i = (i + 1) & (size - 1)) {
+        const int held = atomicCAS(&slots[array * size + i].value, kNone, value);
+        if (held == kNone || held == value) return array * size + i;
       }
     };
-    for_each(count, [&](int i) { slots[i] = {kNone, kMost, 0}; });
+    for_each(count * size, [&](int i) { slots[i] = {kNone, kMost, 0}; });
     sync_planners();
-    for_each(requests, [&](int r) {
-      if (values[r] < 0) return;
-      Slot& slot = slot_of(values[r]);
-      atomicMin(&slot.first, r);
-      atomicAdd(&slot.count, 1);
-      places[r] = &slot - slots;
+    // Atomics on one word take turns, so one lane speaks for all that have its value.
+    for_each(count * size / 2, [&](int i) {
+      const int array = i >> bits - 1, r = i & (size / 2 - 1);
+      const int value = r < requests ? arrays[array][r] : kNone;
+      const uint32_t mates = __match_any_sync(kAllLanes, value);
+      const int speaker = __ffs(mates) - 1;
+      int place = kNone;
+      if (value >= 0 && lane_index() == speaker) {
+        place = slot_of(array, value);
+        atomicMin(&slots[place].first, r);
+        atomicAdd(&slots[place].count, __popc(mates));
+      }
+      places[i] = __shfl_sync(kAllLanes, place, speaker);
     });
     sync_planners();
     for_each(requests, [&](int r) {
-      if (values[r] >= 0 && slots[places[r]].count > 1)
-        visit(r, slots[places[r]].first, slots[places[r]].count);
+#pragma unroll 1
+      for (int array = 0; array < count; ++array) {
+        const int place = places[array * size / 2 + r];
+        if (place >= 0 && slots[place].count > 1)
+          visit(array, r, slots[place].first, slots[place].count);
+      }
     });
     sync_planners();
   }
 
   __device__ void read_tables(const Params& p, int requests) {
-    if (threadIdx.x < kDepths) has_mates[threadIdx.x] = false;
-    if (threadIdx.x == 0) longest_prefix = 0;
+    if (planner_index() < kDepths) has_mates[planner_index()] = false;
+    if (planner_index() == 0) longest_prefix = 0;
     for_each(requests, [&](int r) {
       const Candidate candidate(p, r);
       int pages[kDepths];
@@ -165,15 +185,18 @@ class PrefixSearch {
 
   // A pair does not leave a crowd for twice the depth, since the crowd may go nearly as far.
   __device__ void choose_depths(int requests) {
+    const int together = min(2 * kMost >> slots_log2(requests), kDepths);
 #pragma unroll 1
-    for (int depth = 0; depth < kDepths && (depth == 0 || has_mates[depth - 1]); ++depth) {
-      for_each_repeated(probes[depth], requests, [&](int r, int first, int count) {
+    for (int least = 0; least < kDepths && (least == 0 || has_mates[least - 1]); least += together) {
+      const auto consider = [&](int deeper, int r, int first, int count) {
+        const int depth = least + deeper;
         const float share = 1 - fast_reciprocal(count), gain = share * share * (1 << depth);
         if (r == first) atomicOr(&has_mates[depth], true);
         if (gain <= gains[r]) return;
         gains[r] = gain;
         choices[r] = first * kDepths + depth;
-      });
+      };
+      for_each_repeated(probes + least, together, requests, consider);
     }
   }
 
@@ -191,7 +214,7 @@ class PrefixSearch {
 
   // What follows the next depth is hardly ever shared, and is not compared.
   __device__ void choose_leaders(int requests) {
-    for_each_repeated(choices, requests, [&](int r, int first, int) {
+    for_each_repeated(&choices, 1, requests, [&](int, int r, int first, int) {
       const int depth = choices[r] % kDepths;
       const int most = depth + 1 < kDepths ? min(keys[r], kLeastPrefixKeys << depth + 1) : keys[r];
       leaders[r] = first;
@@ -229,13 +252,13 @@ class PrefixSearch {
     constexpr int kLanes = 8, kLoads = 16, kRun = kLanes * kLoads;
     const auto entries_for = [&](int keys) { return keys ? page_number(p, keys - 1) + 1 : 0; };
     const int runs = (entries_for(longest_prefix) + kRun - 1) / kRun;
-    int r = threadIdx.x / kLanes;
+    int r = planner_index() / kLanes;
 #pragma unroll 1
-    for (int run = 0;; r += 32 * kPlannerWarps / kLanes) {
+    for (int run = 0;; r += 32 * kMathWarps / kLanes) {
       run += r / requests;
       r %= requests;
       if (run >= runs) break;
-      const int first = run * kRun + threadIdx.x % kLanes, left = entries_for(keys[r]) - first;
+      const int first = run * kRun + planner_index() % kLanes, left = entries_for(keys[r]) - first;
       if (left <= 0) continue;
       const int32_t *mine = tables[r] + first, *theirs = tables[leaders[r]] + first;
       int differences[kLoads], differs_at = kRun;
@@ -292,23 +315,47 @@ class PrefixSearch {
   }
 };
 
+// DRAM would idle during the search. The requests' last keys are hardly ever shared, and so will be
+// read, and they stay in L2 because the keys that are streamed before them leave first.
+__device__ inline void prefetch_last_keys(const Params& p, int bytes) {
+  if (p.box_tokens == 0) return;
+  const uint32_t boxes = bytes / (p.box_tokens * (kHeadDim + kValueDim) * kKvBytes);
+  const uint32_t mine = lane_index() * kMathWarps + math_warp_index();
+  if (mine >= boxes) return;
+  const uint32_t kv_heads = p.head_tiles / p.head_tiles_per_kv_head, box = blockIdx.x * boxes + mine;
+  const Candidate request(p, box / kv_heads % p.batch_size);
+  const int key = (request.keys & -p.box_tokens) - box / kv_heads / p.batch_size * p.box_tokens;
+  if (key <= 0) return;
+  int4 at = {0, slot_number(p, key), static_cast<int>(box % kv_heads), request.table[page_number(p, key)]};
+#pragma unroll 1
+  for (at.x = 0; at.x < kHeadDim; at.x += RawKeyTile::kPanelBytes / kKvBytes) {
+    tma_prefetch_to_l2(p.k_map, at);
+  }
+#pragma unroll 1
+  for (at.x = 0; at.x < kValueDim; at.x += RawValueTile::kPanelBytes / kKvBytes) {
+    tma_prefetch_to_l2(p.v_map, at);
+  }
+}
+
 // No stage is filled before the flag is set, by this CTA or by the other of its cluster.
 __device__ inline void get_shared_prefixes(const Params& p, Shared& smem) {
-  if (!looks_shared(p, smem.plan)) return;
   Scratch& scratch = scratch_of(p);
   if (blockIdx.x == 0) {
     static_assert(sizeof(PrefixSearch) <= kTileMemoryBytes || !kSharesPrefixes);
     reinterpret_cast<PrefixSearch&>(smem).run(p);
     fence_async_proxy();
     sync_planners();
-    if (threadIdx.x == 0) store_release(&scratch.prefixes_flag, ready_value());
+    if (planner_index() == 0) store_release(&scratch.prefixes_flag, ready_value());
+  } else {
+    prefetch_last_keys(p, 192 << 10);
   }
-  if (threadIdx.x == 0) {
+  __syncwarp();
+  if (planner_index() == 0) {
     await_flag(&scratch.prefixes_flag);
     smem.plan.num_groups = scratch.num_groups;
     smem.plan.shared_tokens = scratch.shared_tokens;
   }
-  sync_planners();
+  __syncwarp();  // or the compiler takes the warp for divergent ever after, and spills
 }
 
 }  // namespace prefill

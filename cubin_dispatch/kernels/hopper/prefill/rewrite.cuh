@@ -1,4 +1,4 @@
-// Rewrites a landed 8-bit tile into the form that wgmma takes. The loader warps share each tile.
+// Rewrites a landed 8-bit tile into the form that wgmma takes. Several warps share each tile.
 #pragma once
 #include "hopper/prefill/fetch.cuh"
 
@@ -17,8 +17,8 @@ __device__ inline uint2 widen(uint32_t four) {
 // result, so the loads run some steps ahead.
 template <class Raw, class Wide>
 __device__ inline void widen_tile(const Raw& raw, Wide& wide, int warp) {
-  constexpr int kRowSteps = Raw::kRowBytes / 64, kRoundRows = 8 * kLoaderWarps;
-  constexpr int kSteps = (kTileKeys + kRoundRows - 1) / kRoundRows * kRowSteps, kAhead = 4;
+  constexpr int kRowSteps = Raw::kRowBytes / 64, kRoundRows = 8 * kRewriterWarps;
+  constexpr int kSteps = (kTileKeys + kRoundRows - 1) / kRoundRows * kRowSteps, kAhead = kHasWideners ? 3 : 4;
   const int row = warp * 8 + lane_index() % 8, byte = lane_index() / 8 * 16;
   const auto first_row = [](int step) { return step / kRowSteps * kRoundRows; };
   const auto exists = [&](int step) {
@@ -69,6 +69,45 @@ __device__ inline void transpose_tile(const Raw& raw, Transposed& transposed, in
                        {__byte_perm(m[i].x, m[i].y, first), __byte_perm(m[i].x, m[i].y, second),
                         __byte_perm(m[i].z, m[i].w, first), __byte_perm(m[i].z, m[i].w, second)});
       }
+    }
+  }
+}
+
+// Passes on the tile that is `number` in its ring.
+template <bool kIsValue>
+__device__ inline void rewrite_tile(Shared& smem, uint32_t number, int warp) {
+  auto landed = cursor_at(kIsValue ? smem.raw_value_barriers : smem.raw_key_barriers, number);
+  const auto ring = cursor_at(kIsValue ? smem.value_barriers : smem.key_barriers, number);
+  landed.wait_until_full();
+  ring.wait_until_free();
+  if constexpr (!kIsValue) {
+    widen_tile(smem.raw_keys()[landed.slot], smem.keys[ring.slot], warp);
+  } else if constexpr (kTransposesValues) {
+    transpose_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
+  } else {
+    widen_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
+  }
+  fence_async_proxy();
+  release_to_cluster(landed);
+  if (lane_index() == 0) barrier_arrive(ring.full());
+}
+
+// V is needed one step after K.
+__device__ inline void run_widener(Shared& smem, int warp) {
+  if constexpr (kHasWideners) {
+    for (uint32_t round = 0, done = 0;; ++round) {
+      auto queue = cursor_at(smem.work_barriers, round);
+      queue.wait_until_full_watched();
+      const WorkTile& work = smem.work[queue.slot];
+      if (uniform(work.request) < 0) return;
+      const int num_tiles = uniform(work.num_tiles);
+      queue.release_and_advance();
+#pragma unroll 1
+      for (int tile = 0; tile <= num_tiles; ++tile) {
+        if (tile < num_tiles) rewrite_tile<false>(smem, done + tile, warp);
+        if (tile > 0) rewrite_tile<true>(smem, done + tile - 1, warp);
+      }
+      done += num_tiles;
     }
   }
 }

@@ -39,21 +39,25 @@ class SplitChoice {
 
   // Adds the window of jobs that the lanes hold.
   __device__ void add(const Params& p, const Job& job, Outcome& sum) const {
-    const int most = job.may_split() ? job.most_tiles(p) : 0, mean = job.mean_tiles(p);
-    const int count = job.token_tiles(p) * p.head_tiles;
-    const int tokens = job.is_group ? 0 : job.query.length;
+    const int count = job.kind(p) == kind ? job.token_tiles(p) * p.head_tiles : 0;
+    const float tiles = count, most = job.may_split() ? job.most_tiles(p) : 0;
+    const float mean = job.mean_tiles(p), squares = tiles * mean * mean;
+    const float tokens = job.is_group || count == 0 ? 0 : job.query.length;
     const uint32_t members = __ballot_sync(kAllLanes, job.shared_keys > 0);
     const float mine = density();
-    uint32_t left = __ballot_sync(kAllLanes, count > 0 && job.kind(p) == kind);
+    constexpr int kTogether = 4;  // jobs, so that their latencies overlap
 #pragma unroll 1
-    for (; left; left &= left - 1) {
-      const int lane = __ffs(left) - 1;
-      const auto of_job = [&](int value) { return __shfl_sync(kAllLanes, value, lane); };
-      const float splits = splits_at(mine, of_job(most)), tiles = of_job(count);
-      const float length = of_job(mean), cuts = splits > 1 ? splits : 0;
-      const float records = members >> lane & 1 ? splits - 1 : cuts;
-      sum.add({tiles * (splits - 1), tiles * cuts,
-               tiles * length * length * fast_reciprocal(splits), records * of_job(tokens)});
+    for (uint32_t left = __ballot_sync(kAllLanes, count > 0); left;) {
+      const int first = (__ffs(left) - 1) & -kTogether;
+      left &= ~(((1u << kTogether) - 1) << first);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const auto of_job = [&](float value) { return __shfl_sync(kAllLanes, value, first + i); };
+        const float splits = splits_at(mine, of_job(most)), cuts = splits > 1 ? splits : 0;
+        const float records = members >> first + i & 1 ? splits - 1 : cuts, its = of_job(tiles);
+        sum.add({its * (splits - 1), its * cuts, of_job(squares) * fast_reciprocal(splits),
+                 records * of_job(tokens)});
+      }
     }
   }
 
