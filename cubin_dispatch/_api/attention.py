@@ -13,24 +13,28 @@ from cubin_dispatch._torch.entry import Attended, lse_overloads, run
 
 KvCache = Tensor | tuple[Tensor, Tensor]
 
+_PREFILL_OPTIONS = (
+    "causal window_left window_right chunk_size alibi soft_cap out_dtype return_lse lse_base pdl "
+    "batch_invariant"
+)
+_PREFILL_OPERANDS = (
+    "q_len softmax_scale out_scale q_scale k_scale v_scale sinks alibi_slopes key_ranges"
+)
 _PREFILL = Signature(
     PREFILL,
-    options="kv_layout causal window_left chunk_size alibi soft_cap out_dtype return_lse pdl "
-    "batch_invariant",
-    operands="query key value out lse page_table kv_lens q_offsets q_len softmax_scale out_scale "
-    "q_scale k_scale v_scale sinks",
+    options=f"kv_layout {_PREFILL_OPTIONS}",
+    operands=f"query key value out lse page_table kv_lens q_offsets {_PREFILL_OPERANDS}",
     spelling={"q_len": "max_q_len"},
 )
 _RAGGED = Signature(
     RAGGED,
-    options="causal window_left chunk_size alibi soft_cap out_dtype return_lse pdl batch_invariant",
-    operands="query key value out lse q_offsets kv_offsets q_len softmax_scale out_scale q_scale "
-    "k_scale v_scale sinks",
+    options=_PREFILL_OPTIONS,
+    operands=f"query key value out lse q_offsets kv_offsets {_PREFILL_OPERANDS}",
     spelling={"q_len": "max_q_len"},
 )
 _MLA = Signature(
     MLA,
-    options="latent_dim top_k return_lse pdl batch_invariant",
+    options="latent_dim top_k return_lse lse_base pdl batch_invariant",
     operands="query key out lse page_table kv_lens q_offsets q_len top_k_lens softmax_scale "
     "out_scale sinks",
     kv_layout="HND",
@@ -60,18 +64,24 @@ def decode(
     out_scale: float | Tensor = 1.0,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    causal: bool = True,
+    draft_mask: Tensor | None = None,
     window_left: int | None = None,
+    window_right: int | None = None,
+    alibi: bool = False,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    lse_base: str = "log2",
     pdl: bool = True,
     batch_invariant: bool = False,
     shared_prefixes: bool = False,
 ) -> Attended:
-    """Causal attention of each request's newest tokens over its pages.
+    """Attention of each request's newest tokens over its pages.
 
     query: [tokens, heads, head_dim], request after request.
     kv_cache: (k, v), each [pages, tokens per page, KV heads, head_dim] ("NHD") or with the middle
@@ -81,24 +91,31 @@ def decode(
     softmax_scale, out_scale: multiply q.k and the result. The first defaults to head_dim ** -0.5.
     k_scale, v_scale: multiply K and V as well. A tensor is float32, with one element or one for
         each KV head.
-    window_left: how many keys before its own a token sees.
-    sinks: float32 [heads]; exp(sink) joins the softmax's denominator.
+    causal: the last query token sees the last key; otherwise every token sees every key.
+    draft_mask: 16-bit [tokens, 2 * ceil(q_len / 32)], with a bit for each of its request's query
+        tokens that a token sees, low bit first.
+    window_left, window_right: how many keys before and after its own a token sees. The second
+        needs `causal=False`.
+    alibi: adds the head's ALiBi slope * (key position - query position) to each logit.
+    alibi_slopes: float32 [heads], in place of the standard slopes. It implies `alibi`.
+    sinks: [heads], in float32 or, on Hopper, 16 bits; exp(sink) joins the softmax's denominator.
     soft_cap: logits become soft_cap * tanh(logit / soft_cap).
+    lse_base: "log2", or "ln" for a natural logarithm.
     pdl: let the launch overlap the end of the previous kernel.
     batch_invariant: a request's output is bitwise the same in any batch, at some cost in speed.
     shared_prefixes: look for page tables that begin alike, and read those pages once for a group.
 
-    Returns `out`, or `(out, lse)` with `return_lse`. LSE is float32 [tokens, heads], in base 2.
+    Returns `out`, or `(out, lse)` with `return_lse`. LSE is float32 [tokens, heads].
     """
     if q_len is None:
         q_len = 1 if q_offsets is None else _q_len_of(q_len, q_offsets)
     key, value = (kv_cache, ...) if type(kv_cache) is Tensor else split_cache(kv_cache)
     return run(
         NATIVE_DECODE,
-        (kv_layout, window_left, soft_cap, out_dtype, return_lse, pdl, batch_invariant,
-         shared_prefixes),
+        (kv_layout, causal, window_left, window_right, alibi, soft_cap, out_dtype,
+         return_lse, lse_base, pdl, batch_invariant, shared_prefixes),
         (query, key, value, out, lse, page_table, kv_lens, q_offsets, q_len, softmax_scale,
-         out_scale, k_scale, v_scale, sinks),
+         out_scale, k_scale, v_scale, sinks, alibi_slopes, draft_mask),
     )  # fmt: skip
 
 
@@ -115,22 +132,29 @@ def plan_decode(
     out_scale: float | Tensor = 1.0,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    causal: bool = True,
+    draft_mask: Tensor | None = None,
     window_left: int | None = None,
+    window_right: int | None = None,
+    alibi: bool = False,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    lse_base: str = "log2",
     pdl: bool = True,
     batch_invariant: bool = False,
     shared_prefixes: bool = False,
 ) -> DecodePlan:
     """Takes the arguments of `decode`, checks them and loads the kernel, but launches nothing."""
-    options = (kv_layout, window_left, soft_cap, out_dtype, return_lse, pdl, batch_invariant,
-               shared_prefixes)  # fmt: skip
-    held = (page_table, kv_lens, q_offsets, _q_len_of(q_len, q_offsets), softmax_scale, out_scale)
-    return DecodePlan(options, query, kv_cache, out, lse, (*held, k_scale, v_scale, sinks))
+    options = (kv_layout, causal, window_left, window_right, alibi, soft_cap, out_dtype,
+               return_lse, lse_base, pdl, batch_invariant, shared_prefixes)  # fmt: skip
+    held = (page_table, kv_lens, q_offsets, _q_len_of(q_len, q_offsets), softmax_scale, out_scale,
+            k_scale, v_scale, sinks, alibi_slopes, draft_mask)  # fmt: skip
+    return DecodePlan(options, query, kv_cache, out, lse, held)
 
 
 @lse_overloads
@@ -150,14 +174,18 @@ def prefill(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     window_left: int | None = None,
+    window_right: int | None = None,
     chunk_size: int | None = None,
+    key_ranges: Tensor | None = None,
     alibi: bool = False,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    lse_base: str = "log2",
     pdl: bool = True,
     batch_invariant: bool = False,
 ) -> Attended:
@@ -165,20 +193,20 @@ def prefill(
 
     q_offsets: int32 [requests + 1]; where each request's tokens start in `query`.
     max_q_len: no request has more query tokens.
-    causal: the last query token sees the last key; otherwise every token sees every key.
     q_scale: multiplies Q, as `k_scale` does K.
     chunk_size: a power of two; a token sees no key before the start of its own chunk.
-    alibi: adds the head's ALiBi slope * (key position - query position) to each logit.
+    key_ranges: int32 [tokens, 2]; a token sees no key before its first number, or from its
+        second on. They count from the request's first key.
 
     The other arguments, and the result, are as for `decode`.
     """
     key, value = (kv_cache, ...) if type(kv_cache) is Tensor else split_cache(kv_cache)
     return run(
         _PREFILL,
-        (kv_layout, causal, window_left, chunk_size, alibi, soft_cap, out_dtype, return_lse, pdl,
-         batch_invariant),
+        (kv_layout, causal, window_left, window_right, chunk_size, alibi, soft_cap, out_dtype,
+         return_lse, lse_base, pdl, batch_invariant),
         (query, key, value, out, lse, page_table, kv_lens, q_offsets, max_q_len, softmax_scale,
-         out_scale, q_scale, k_scale, v_scale, sinks),
+         out_scale, q_scale, k_scale, v_scale, sinks, alibi_slopes, key_ranges),
     )  # fmt: skip
 
 
@@ -198,14 +226,18 @@ def prefill_ragged(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     window_left: int | None = None,
+    window_right: int | None = None,
     chunk_size: int | None = None,
+    key_ranges: Tensor | None = None,
     alibi: bool = False,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    lse_base: str = "log2",
     pdl: bool = True,
     batch_invariant: bool = False,
 ) -> Attended:
@@ -216,10 +248,10 @@ def prefill_ragged(
     """
     return run(
         _RAGGED,
-        (causal, window_left, chunk_size, alibi, soft_cap, out_dtype, return_lse, pdl,
-         batch_invariant),
+        (causal, window_left, window_right, chunk_size, alibi, soft_cap, out_dtype, return_lse,
+         lse_base, pdl, batch_invariant),
         (query, key, value, out, lse, q_offsets, kv_offsets, max_q_len, softmax_scale, out_scale,
-         q_scale, k_scale, v_scale, sinks),
+         q_scale, k_scale, v_scale, sinks, alibi_slopes, key_ranges),
     )  # fmt: skip
 
 
@@ -241,6 +273,7 @@ def mla_decode(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    lse_base: str = "log2",
     pdl: bool = True,
     batch_invariant: bool = False,
 ) -> Attended:
@@ -260,7 +293,7 @@ def mla_decode(
         q_len = _q_len_of(q_len, q_offsets)
     return run(
         _MLA,
-        (latent_dim, top_k, return_lse, pdl, batch_invariant),
+        (latent_dim, top_k, return_lse, lse_base, pdl, batch_invariant),
         (query, kv_cache, out, lse, page_table, kv_lens, q_offsets, q_len, top_k_lens,
          softmax_scale, out_scale, sinks),
     )  # fmt: skip

@@ -14,10 +14,10 @@ from cubin_dispatch._torch.guards import Repeat, never
 
 NATIVE_DECODE = Signature(
     DECODE,
-    options="kv_layout window_left soft_cap out_dtype return_lse pdl batch_invariant "
-    "shared_prefixes",
+    options="kv_layout causal window_left window_right alibi soft_cap out_dtype return_lse "
+    "lse_base pdl batch_invariant shared_prefixes",
     operands="query key value out lse page_table kv_lens q_offsets q_len softmax_scale out_scale "
-    "k_scale v_scale sinks",
+    "k_scale v_scale sinks alibi_slopes draft_mask",
 )
 
 

@@ -145,10 +145,13 @@ class AttentionProblem(NamedTuple):
     # A token past its request's prefix sees that prefix and, from itself back, this many keys.
     prefix_lens: Operand | None = None
     item_positions: Operand | None = None  # [requests, tokens past the prefix]
+    key_ranges: Operand | None = None  # [tokens, 2]: the first key that each sees, and the end
     window_left: int | None = None
+    window_right: int | None = None  # only without `causal`
     soft_cap: float | None = None
     chunk_size: int | None = None  # a power of two; a token sees no key of an earlier chunk
     alibi: bool = False  # adds the head's slope * (key - position) to the scaled, capped logit
+    alibi_slopes: Operand | None = None  # [heads], beside `alibi`; None: the standard ones
     softmax_stats: Operand | None = None  # [tokens, heads, 2]: FMHAv2's maximum and sum
     # Of Q, K and V, on top of qk_scale and out_scale. An Operand is [1] or [heads].
     input_scales: tuple[Scale | None, Scale | None, Scale | None] = (None, None, None)
@@ -199,6 +202,7 @@ class MergeProblem(NamedTuple):
     out: Operand
     lse: Operand
     token_mask: Operand | None = None  # a byte each; 0: write nothing
+    natural_log_lse: bool = False  # all three, instead of base 2
 
 
 Problem = AttentionProblem | MergeProblem

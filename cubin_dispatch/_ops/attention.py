@@ -15,6 +15,7 @@ from cubin_dispatch._ops.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     RAGGED_DTYPES,
+    SINK_DTYPES,
     TensorLayout,
     fold_leading_axes,
     integer,
@@ -28,7 +29,7 @@ from cubin_dispatch._ops.paged import describe_cache, describe_table
 from cubin_dispatch._ops.signature import Arguments, Result
 
 _INDEXES = ("page_table", "page_offsets", "kv_lens", "q_offsets", "kv_offsets", "top_k_lens")
-_MASKS = ("draft_mask", "mask_bits", "mask_offsets", "prefix_lens", "item_positions")
+_MASKS = ("draft_mask", "mask_bits", "mask_offsets", "prefix_lens", "item_positions", "key_ranges")
 _VARYING_AXES = {
     "query": slice(-2),
     "out": slice(-2),
@@ -187,6 +188,35 @@ class AttentionCall(Call):
         value = getattr(self.given, name)
         return None if value is None else non_negative(self.name(name), value) or None
 
+    def _window_right(self) -> int | None:
+        name, keys = self.name("window_right"), self.given.window_right
+        if keys is None or (keys := integer(name, keys, least=-1)) < 0:
+            return None
+        if self.given.causal and keys:
+            raise InvalidArgumentError(
+                f"{name}={keys} shows later keys, which causal attention hides. Leave it out, or "
+                f"pass {self.name('causal')}=False."
+            )
+        return None if self.given.causal else int(keys)
+
+    def _alibi(self, query: Operand) -> dict[str, Any]:
+        one_of("alibi", self.given.alibi, (False, True))
+        if (slopes := self.optional("alibi_slopes", FLOAT32)) is not None:
+            require_shape(slopes, query.shape[1:2], "one slope for each query head")
+        if not (slopes or self.given.alibi):
+            return {}
+        name = slopes.name if slopes else self.name("alibi")
+        if not self.given.causal:
+            raise InvalidArgumentError(
+                f"{name} goes with causal attention. Leave it out, or pass "
+                f"{self.name('causal')}=True."
+            )
+        if self.given.draft_mask is not None:
+            raise UnsupportedProblemError(
+                f"No kernel takes {name} together with {self.name('draft_mask')}. Leave one out."
+            )
+        return {"alibi": True, "alibi_slopes": slopes}
+
     def _v_starts_at_k(self, value: Operand) -> bool:
         if value.slot != "value":
             return value.offset_bytes == 0
@@ -204,10 +234,11 @@ class AttentionCall(Call):
         spelling = given.spelling
         if is_always_invariant := settings.is_on(settings.BATCH_INVARIANT):
             spelling = {**spelling, "batch_invariant": settings.BATCH_INVARIANT}
-        if (sinks := self.optional("sinks", FLOAT32)) is not None:
+        if (sinks := self.optional("sinks", SINK_DTYPES)) is not None:
             require_shape(sinks, query.shape[1:2], "one logit for each query head")
         window_left = -1 if given.window_left is None else given.window_left
         window_left = integer("window_left", window_left, least=-1)
+        window_right = self._window_right()
         out, lse, bound = self._out(), self._lse(query), given.max_kv_len
         return AttentionProblem(
             phase=phase,
@@ -216,7 +247,7 @@ class AttentionCall(Call):
             out=out,
             lse=lse,
             returns_lse=bool(given.return_lse),
-            natural_log_lse=lse is not None and given.natural_log_lse,
+            natural_log_lse=self.has_natural_log_lse() and lse is not None,
             workspace=self._scratch("workspace", given.reserved_workspace_bytes),
             counters=None if given.counters is None else self._scratch("counters"),
             batch_size=batch_size if query.shape[0] else 0,
@@ -226,6 +257,8 @@ class AttentionCall(Call):
             sinks=sinks,
             causal=bool(given.causal),
             window_left=None if window_left < 0 else window_left,
+            window_right=window_right,
+            **self._alibi(query),
             soft_cap=self._amount("soft_cap"),
             skip_softmax=self._amount("skip_softmax"),
             pdl=given.pdl is None or bool(given.pdl),

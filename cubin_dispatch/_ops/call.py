@@ -12,6 +12,7 @@ from cubin_dispatch._ops.checks import (
     TensorLayout,
     contiguous_strides,
     not_a_tensor,
+    one_of,
     require_rank,
 )
 from cubin_dispatch._ops.signature import Arguments, Result
@@ -96,6 +97,10 @@ class Call:
         if slot not in self.given.signature.operands:
             return Scale(None, factor * float(value))
         return Scale(Scalar(name, slot), factor)
+
+    def has_natural_log_lse(self) -> bool:
+        one_of("lse_base", self.given.lse_base, ("log2", "ln"))
+        return self.given.lse_base == "ln" or bool(self.given.natural_log_lse)
 
     def buffer_bytes(self, slot: str) -> int:
         tensor = self.layout(slot)

@@ -23,6 +23,7 @@ FLOAT_DTYPES = {
 RAGGED_DTYPES = {**FLOAT_DTYPES, torch.int8: DType.INT8}
 TORCH_DTYPES = {ours: theirs for theirs, ours in RAGGED_DTYPES.items()}
 FLOAT32 = {torch.float32: DType.FP32}
+SINK_DTYPES = {**FLOAT32, torch.bfloat16: DType.BF16, torch.float16: DType.FP16}
 INDEX_DTYPES = {torch.int32: DType.INT32, torch.uint32: DType.INT32}
 BIT_DTYPES = {torch.uint16: DType.UINT16, torch.int16: DType.UINT16}
 

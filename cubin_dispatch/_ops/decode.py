@@ -1,5 +1,6 @@
 """From a decode call's arguments to an AttentionProblem."""
 
+from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._core.problem import AttentionProblem, Operand, Phase
 from cubin_dispatch._core.sizes import larger
 from cubin_dispatch._ops.attention import AttentionCall, attention_results, paged_varying_axes
@@ -34,6 +35,12 @@ def describe_decode(given: Arguments) -> AttentionProblem:
     batch_size, q_len, q_offsets = call.requests(query, given.q_len)
     if (draft_mask := call.optional("draft_mask", BIT_DTYPES)) is not None:
         draft_mask = _describe_draft_mask(draft_mask, query.shape[0], q_len)
+        one_of(call.name("causal"), given.causal, (False, True))
+        if not given.causal:
+            raise InvalidArgumentError(
+                f"{draft_mask.name} says which draft tokens each one sees, and so does "
+                f"{call.name('causal')}=False. Leave one out."
+            )
     one_of("shared_prefixes", given.shared_prefixes, (False, True))
     return call.problem(
         Phase.DECODE,

@@ -1,4 +1,4 @@
-"""Prefill's masks that come as tensors: a bit for each pair of tokens, or a list's items."""
+"""Prefill's masks that come as tensors: bits, ranges of keys, or a list's items."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import torch
 
 from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
 from cubin_dispatch._core.problem import DType, Operand
+from cubin_dispatch._core.sizes import larger
 from cubin_dispatch._ops.attention import require_requests
 from cubin_dispatch._ops.call import Call
-from cubin_dispatch._ops.checks import BIT_DTYPES, INDEX_DTYPES, with_unit_axis
+from cubin_dispatch._ops.checks import BIT_DTYPES, INDEX_DTYPES, require_shape, with_unit_axis
 
 _BYTES = {torch.uint8: DType.UINT8}
 _BIT_OFFSETS = {torch.int64: DType.INT64}
@@ -49,14 +50,18 @@ def _describe_items(call: Call, batch_size: int) -> dict[str, Operand]:
     return described
 
 
-def describe_masks(call: Call, batch_size: int) -> dict[str, Any]:
-    """AttentionProblem's `mask_bits`, `mask_offsets`, `prefix_lens` and `item_positions`."""
+def describe_masks(call: Call, query: Operand, batch_size: int) -> dict[str, Any]:
+    """AttentionProblem's fields for the masks that are given."""
     given = call.given
     described: dict[str, Operand] = {}
     if given.mask_bits is not None or given.mask_offsets is not None:
         described |= _describe_bits(call, batch_size)
     if given.prefix_lens is not None or given.item_positions is not None:
         described |= _describe_items(call, batch_size)
+    if (ranges := call.optional("key_ranges", INDEX_DTYPES, "tokens, 2")) is not None:
+        rows = larger(ranges.shape[0], query.shape[0])
+        require_shape(ranges, (rows, 2), "a first key and an end for each query token")
+        described["key_ranges"] = ranges
     return described
 
 

@@ -47,7 +47,9 @@ def _merged(call: Call) -> tuple[Operand, Operand]:
 
 def _describe_pair(given: Arguments) -> MergeProblem:
     first = _state(call := Call(given), "first", "first_lse", _ROWS)
-    return MergeProblem(2, *first, *_other_as_rest(call, first[0]), *_merged(call))
+    return MergeProblem(
+        2, *first, *_other_as_rest(call, first[0]), *_merged(call), None, call.has_natural_log_lse()
+    )
 
 
 def _describe_in_place(given: Arguments) -> MergeProblem:
@@ -57,7 +59,7 @@ def _describe_in_place(given: Arguments) -> MergeProblem:
     require_distinct_elements(lse)
     if mask := call.optional("token_mask", _FLAGS):
         require_shape(mask, out.shape[:1], "one flag for each token")
-    return MergeProblem(2, out, lse, *rest, out, lse, mask)
+    return MergeProblem(2, out, lse, *rest, out, lse, mask, call.has_natural_log_lse())
 
 
 def _after_first_part(stack: Operand) -> Operand:

@@ -56,21 +56,19 @@ def _chunk_size(call: Call) -> int | None:
 def describe_logits(
     call: Call, query: Operand, key: Operand, batch_size: int = 1
 ) -> dict[str, Any]:
-    """The masks, biases and input scales of a prefill."""
+    """The masks and input scales of a prefill."""
     given = call.given
-    one_of("alibi", given.alibi, (False, True))
     one_of(call.name("causal"), given.causal, (False, True))
     chunk_size = _chunk_size(call)
-    if not given.causal and (chunk_size or given.alibi):
+    if not given.causal and chunk_size:
         raise InvalidArgumentError(
-            f"{call.name('chunk_size' if chunk_size else 'alibi')} goes with causal attention. "
+            f"{call.name('chunk_size')} goes with causal attention. "
             f"Leave it out, or pass {call.name('causal')}=True."
         )
     return {
         "chunk_size": chunk_size,
-        "alibi": bool(given.alibi),
         "input_scales": describe_input_scales(call, query, key),
-        **describe_masks(call, batch_size),
+        **describe_masks(call, query, batch_size),
     }
 
 

@@ -28,8 +28,9 @@ def attend(
     scale: float,
     causal: bool = True,
     window_left: int | None = None,
+    window_right: int | None = None,
     chunk_size: int | None = None,
-    alibi: bool = False,
+    alibi: bool | torch.Tensor = False,
     sinks: torch.Tensor | None = None,
     soft_cap: float | None = None,
     draft_mask: torch.Tensor | None = None,
@@ -39,6 +40,7 @@ def attend(
 
     A boolean [q_len, q_len] `draft_mask` replaces causality among the last q_len keys, and a window
     then counts only the keys that it shows. A boolean [q_len, kv_len] `mask` narrows the others.
+    `alibi` may be the heads' slopes.
     """
     (q_len, num_heads, width), (kv_len, num_kv_heads, _) = q.shape, k.shape
     grouped = q.double().view(q_len, num_kv_heads, num_heads // num_kv_heads, width)
@@ -48,8 +50,9 @@ def attend(
 
     keys = torch.arange(kv_len, device=q.device)
     positions = torch.arange(kv_len - q_len, kv_len, device=q.device)[:, None]
-    if alibi:
-        slopes = alibi_slopes(num_heads).to(q.device).view(num_kv_heads, -1, 1)
+    if isinstance(alibi, torch.Tensor) or alibi:
+        slopes = alibi if isinstance(alibi, torch.Tensor) else alibi_slopes(num_heads)
+        slopes = slopes.to(scores).view(num_kv_heads, -1, 1)
         scores = scores + slopes * (keys - positions)[:, None, None]
     visible = (keys <= positions) | (not causal)
     if draft_mask is not None and (drafts := min(q_len, kv_len)):
@@ -60,6 +63,8 @@ def attend(
         keys, positions = depths[:, -kv_len:], depths[:, -q_len:].diagonal()[:, None]
     if window_left is not None:
         visible &= keys >= positions - window_left
+    if window_right is not None:
+        visible &= keys <= positions + window_right
     if chunk_size is not None:
         visible &= keys >= positions // chunk_size * chunk_size
     if mask is not None:

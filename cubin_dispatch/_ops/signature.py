@@ -30,12 +30,14 @@ class Arguments:
     kv_layout: Any = "NHD"
     causal: Any = True
     window_left: Any = None
+    window_right: Any = None
     soft_cap: Any = None
     chunk_size: Any = None
     alibi: Any = False
     out_dtype: Any = None
     return_lse: Any = False
-    natural_log_lse: Any = False
+    lse_base: Any = "log2"
+    natural_log_lse: Any = False  # the same, as saved programs and one FlashInfer name have it
     pdl: Any = True
     batch_invariant: Any = False
     shared_prefixes: Any = False
@@ -90,6 +92,8 @@ class Arguments:
     q_offsets: Any = None
     kv_offsets: Any = None
     sinks: Any = None
+    alibi_slopes: Any = None
+    key_ranges: Any = None
     draft_mask: Any = None
     mask_bits: Any = None
     mask_offsets: Any = None

@@ -32,9 +32,9 @@ _BUFFERS = (
 # Not follows_flashinfer: the wrappers promise what the native API does, such as 0 for an empty row.
 WRAPPER = Signature(
     PLANNED_PREFILL,
-    options="window_left return_lse pdl skip_softmax causal alibi soft_cap kv_layout num_qo_heads "
-    "num_kv_heads head_dim_qk head_dim_vo page_size q_data_type kv_data_type out_dtype "
-    "batch_invariant",
+    options="window_left return_lse pdl skip_softmax causal alibi soft_cap lse_base kv_layout "
+    "num_qo_heads num_kv_heads head_dim_qk head_dim_vo page_size q_data_type kv_data_type "
+    "out_dtype batch_invariant",
     operands="query key value out lse workspace sinks q_len key_scales value_scales softmax_scale "
     "out_scale q_scale k_scale v_scale min_q_tokens min_kv_tokens batch_size max_kv_len "
     + " ".join(_BUFFERS),
@@ -297,14 +297,12 @@ class Wrapper:
         options = (
             self._window_left if window_left is None else window_left, return_lse, enable_pdl,
             skip_softmax, self._causal, self._alibi,
-            self._logits_soft_cap if soft_cap is None else soft_cap,
+            self._logits_soft_cap if soft_cap is None else soft_cap, lse_base,
         )  # fmt: skip
         q_len = self._max_q_len if q_len_per_req is None else q_len_per_req
         others = (self._float_workspace_buffer, sinks, q_len, key_scales, value_scales)
         held = self._held_for_tracing if is_dynamo_compiling() else self._held
         operands = tensors + others + scales + held
-        if lse_base == "log2" and lse_layout == "NH":
+        if lse_layout == "NH":
             return run(self._signature, options + self._planned, operands)
-        return run_with_lse_as(
-            lse_base, lse_layout, self._signature, options + self._planned, operands
-        )
+        return run_with_lse_as(lse_layout, self._signature, options + self._planned, operands)

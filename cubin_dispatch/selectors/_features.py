@@ -17,7 +17,6 @@ _ARGUMENTS = {
     "kv_scales": "kv_cache_sf",
     "out_scales": "o_sf_scale",
     "sage": "sage_attn_sfs",
-    "natural_log_lse": "return_lse_base='basee'",
 }
 
 
@@ -25,6 +24,8 @@ def unhonoured(problem: AttentionProblem, honours: Collection[str]) -> Iterator[
     """Each feature that is asked for beyond those, and the caller's name for its argument."""
     for feature, default in _DEFAULTS.items():
         if feature not in honours and (value := getattr(problem, feature)) != default:
+            if feature == "alibi" and problem.alibi_slopes:
+                continue  # they are named next
             if feature == "input_scales":
                 value = next(scale.source for scale in value if scale)
             if feature == "input_scales" or isinstance(value, Operand):

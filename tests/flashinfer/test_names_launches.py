@@ -107,7 +107,7 @@ def forms_of_lse():
     wrapper, lse = case.planned(), torch.zeros(8, 53)
     return (
         lambda: wrapper.run_return_lse(*case.tensors, lse_base="ln", lse_layout="HN"),
-        lambda: wrapper.run(*case.tensors, lse=lse.t()),
+        lambda: wrapper.run(*case.tensors, lse=lse.t(), lse_base="ln"),
     )
 
 

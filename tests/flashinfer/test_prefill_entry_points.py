@@ -34,7 +34,7 @@ def test_every_entry_point_asks_the_same_of_the_kernel(entry):
     case = case_with(page_size)
     got = dry_launch({"window_left": 7}, bind(case, scale=0.5, out_scale=3.0))
     want = dry_launch({"window_left": 7, "softmax_scale": 0.5, "out_scale": 3.0}, case.call)
-    names = ("qk_scale", "out_scale", "window_left", "causal", "batch_size", "q_offsets")
+    names = ("qk_scale", "out_scale", "window_left", "window_right", "batch_size", "q_offsets")
     assert (got.kernel, got.grid) == (want.kernel, want.grid)
     assert [fields_of(got.params)[n] for n in names] == [fields_of(want.params)[n] for n in names]
 
@@ -75,8 +75,8 @@ def test_pools_that_such_a_table_cannot_count_are_refused(start):
 @pytest.mark.parametrize(
     ("changes", "fields"),
     [
-        ({"mask_mode": "Padding"}, {"causal": 0}),
-        ({"mask_mode": "padding", "pos_encoding_mode": "ALIBI"}, {"causal": 1, "alibi": 1}),
+        ({"mask_mode": "Padding"}, {"window_right": 1 << 30}),
+        ({"mask_mode": "padding", "pos_encoding_mode": "ALIBI"}, {"window_right": 0, "alibi": 1}),
         ({"window_left": 5}, {"window_left": 5}),
         ({"window_left": 0}, {"window_left": 1 << 30}),
         ({"window_left": 0, "mask_mode": "sliding_window"}, {"window_left": 0}),
@@ -133,7 +133,7 @@ def test_a_single_request_needs_no_index_tensor():
     options = {"sm_scale": 0.5, "k_scale": 3.0, "v_scale": 2.0, "scale_q": 4.0}
     params = dry_launch({"case": case_with(), **options}, single).params
     assert (params.page_table, params.kv_lens, params.q_offsets, params.kv_offsets) == (0,) * 4
-    assert (params.batch_size, params.max_q_len, params.causal) == (1, 23, 0)
+    assert (params.batch_size, params.max_q_len, params.window_right) == (1, 23, 1 << 30)
     assert (params.qk_scale, params.out_scale, params.q_scale) == (1.5, 2, 4)
 
 

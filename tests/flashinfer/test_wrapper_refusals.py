@@ -157,7 +157,7 @@ def test_alibi_does_not_go_with_a_mask():
         (E4M3, {"fixed_split_size": -1}, (), "decode"),
         (E4M3, {}, (None, torch.ones(2)), "decode"),
         (E5M2, {}, (), "prefill"),
-        (BF16, {"pos_encoding_mode": "ALIBI"}, (), "prefill"),
+        (BF16, {"pos_encoding_mode": "ALIBI"}, (), "decode"),
     ],
 )
 def test_decode_takes_prefills_kernel_only_for_what_its_own_lacks(
@@ -174,7 +174,7 @@ def test_decode_takes_prefills_kernel_only_for_what_its_own_lacks(
         ([(4, 900), (1, 30)], {}, "decode"),
         ([(4, 900), (99, 99)], {}, "prefill"),
         ([(16, 20)] * 200, {}, "prefill"),
-        ([(4, 900)], {"causal": False}, "prefill"),
+        ([(4, 900)], {"causal": False}, "decode"),
         ([(4, 900)], {"disable_split_kv": True}, "prefill"),
         ([(4, 900)], {"custom_mask": torch.ones(3600).bool()}, "prefill"),
     ],

@@ -31,6 +31,7 @@ SHAPES = {
         (1, 7000), (0, 0), (300, 2500), (4, 1025), (1, 1), (16, 3000), (17, 3000), (0, 900),
         (130, 130), *((1 + i % 3, 5 + 211 * i) for i in range(20)), (33, 6000), (1, 129),
     ],
+    "chunk": [(1540, 1900), *((1 + i % 2, 1 + 333 * i) for i in range(20))],  # pairs of heads
     "prompts": [(700, 700)] * 8,  # enough tiles to fill the GPU
 }  # fmt: skip
 
@@ -50,10 +51,10 @@ def each(names, values):
     return pytest.mark.parametrize(names, values, ids=named)
 
 
-each_shape = each("shape", ["turns", "pairs", "mixed"])
+each_shape = each("shape", ["turns", "pairs", "mixed", "chunk"])
 
 
-@each("shape", SHAPES)
+@each("shape", ["turns", "pairs", "mixed", "prompts"])
 def test_keys_are_split_only_when_tiles_are_few(shape):
     assert (pieces_and_groups(step_of(shape))[0] > 0) == (shape != "prompts")
 

@@ -109,7 +109,7 @@ def test_sparse_mla_has_rows_for_each_token(describe):
         (CONTEXT, {"kv_cache_sf": (empty(1), empty(1))}),
         (RAGGED, {"value": empty(69, 2, 128)}),
         (RAGGED, {"key": empty(70, 2, 64)}),
-        (RAGGED, {"attention_sinks": empty(8)}),
+        (RAGGED, {"attention_sinks": empty(8, dtype=torch.float64)}),
         (RAGGED, {"num_elts_per_sage_attn_blk": (1, 1, 0, 1)}),
         (RAGGED, {"backend": "cute-dsl"}),
         (MLA, {"kv_lora_rank": 256}),

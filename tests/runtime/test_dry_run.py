@@ -231,7 +231,7 @@ def test_support_and_preload_launch_nothing():
 
 def test_preload_refuses_what_the_call_would():
     with dry_run(), pytest.raises(ValueError, match="head_dim"):
-        preload(decode, **native_call(head_dim=24))
+        preload(decode, **native_call(head_dim=20))
     with pytest.raises(InvalidArgumentError, match="attention function first"):
         preload(**native_call())
 

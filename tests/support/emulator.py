@@ -23,6 +23,10 @@ from cubin_dispatch._torch.guards import with_layouts
 _HEADS = ("query", "key", "value", "out")
 
 
+def lse_unit(problem):
+    return math.log(2) if problem.natural_log_lse else 1
+
+
 def _bits(words, count):
     return (words[..., None] >> torch.arange(count) & 1).bool().flatten(-2)
 
@@ -84,17 +88,23 @@ class _Launch:
         )  # fmt: skip
         self.read(problem.out)[rows] = out * float(self.factor(problem.out_scale))
         if problem.lse:
-            self.read(problem.lse)[rows] = lse
+            self.read(problem.lse)[rows] = lse * lse_unit(problem)
 
     def attend(self, request, rows):
         problem, q = self.problem, self.read(self.problem.query)[rows].double()
         assert len(q) <= problem.max_q_len
         k, v = (self.tokens(pool, request, len(q)) for pool in (problem.key, problem.value))
         scales = map(self.factor, problem.input_scales)
-        names = ("causal", "alibi", "window_left", "chunk_size")
+        names = ("causal", "alibi", "window_left", "window_right", "chunk_size")
         options = {name: getattr(problem, name) for name in names}
         if len(q) and (problem.mask_bits or problem.prefix_lens):
             options["mask"] = self.mask(request, len(q), len(k))
+        if problem.alibi_slopes:
+            options["alibi"] = self.read(problem.alibi_slopes)
+        if problem.key_ranges:
+            begin, end = self.read(problem.key_ranges)[rows].split(1, 1)
+            keys = torch.arange(len(k))
+            options["mask"] = (begin <= keys) & (keys < end) & options.get("mask", True)
         if problem.draft_mask:
             words = self.read(problem.draft_mask).view(torch.int16)[rows]
             options["draft_mask"] = _bits(words, 16)[:, : len(q)]
@@ -113,10 +123,11 @@ class _Launch:
         problem = self.problem
         v = torch.cat((self.read(problem.first)[:, None], self.read(problem.rest)), 1).double()
         s = torch.cat((self.read(problem.first_lse)[:, None], self.read(problem.rest_lse)), 1)
+        s = s / lse_unit(problem)
         total = (s.double() * math.log(2)).logsumexp(1) / math.log(2)
         rows = self.read(problem.token_mask).bool() if problem.token_mask else slice(None)
         merged = (v * (s - total[:, None]).exp2()[..., None]).sum(1)
-        for result, values in ((problem.out, merged), (problem.lse, total)):
+        for result, values in ((problem.out, merged), (problem.lse, total * lse_unit(problem))):
             self.read(result)[rows] = values[rows].to(self.read(result).dtype)
 
     def __call__(self):

@@ -44,13 +44,13 @@ class Step:
         self.call = bind(self.batch)
         if self.call.func is cubin_dispatch.prefill:
             self.query, self.cache, self.table, self.kv_lens, self.q_offsets, _ = self.call.args
+            self.options = self.call.keywords
             self.call = self._call_with_own_operands
 
     def _call_with_own_operands(self, **options):
-        spec = self.spec
         return cubin_dispatch.prefill(
-            self.query, self.cache, self.table, self.kv_lens, self.q_offsets, max(spec.q_lens),
-            kv_layout=spec.kv_layout, sinks=self.batch.sinks, **spec.options, **options,
+            self.query, self.cache, self.table, self.kv_lens, self.q_offsets, max(self.spec.q_lens),
+            **{**self.options, "sinks": self.batch.sinks, **options},
         )  # fmt: skip
 
     @cached_property

@@ -8,7 +8,7 @@ from torch import Tensor
 from tools.cases.pages import owners_and_places
 from tools.cases.spec import Spec
 
-ITEM_LEN = 23
+ITEM_LEN, IMAGE_LEN = 23, 150
 MASK_BLOCK = 128, 384  # tokens and keys; it covers whole tiles of the kernels
 
 
@@ -31,7 +31,11 @@ class Batch:
         self.query, self.keys = query.to(spec.dtypes[0]), keys.to(spec.dtypes[1])
         self.values = None if values is None else values.to(spec.dtypes[1])  # MLA has none
         self._copy_prefixes()
-        self.sinks = torch.randn(spec.heads, device=device) if spec.has_sinks else None
+        self.sinks = self.alibi_slopes = self.key_ranges = None
+        if spec.has_sinks:
+            self.sinks = torch.randn(spec.heads, device=device).to(spec.sinks_dtype)
+        if spec.has_alibi_slopes:
+            self.alibi_slopes = torch.exp2(-10 * torch.rand(spec.heads, device=device))
         if spec.mask == "tree":
             self.ancestors = self._draw_trees()
             self.positions = self.cached + self.ancestors.sum(1) - 1
@@ -43,6 +47,8 @@ class Batch:
                 self._make_bits_block_sparse()
         elif spec.mask == "items":
             self.prefix_lens = torch.tensor(spec.kv_lens) // 3
+        elif spec.mask == "ranges":
+            self.key_ranges = self._draw_ranges()
         if spec.top_k:
             self.listed = self._draw_lists(spec.top_k)
 
@@ -72,6 +78,15 @@ class Batch:
             rows = torch.arange(q_len, device=self.device) // height
             bits = self.bits[start : start + q_len * kv_len].view(q_len, kv_len)
             bits.copy_(bits & (draws < 0.25)[rows] | (draws < 0.125)[rows])
+
+    def _draw_ranges(self) -> Tensor:
+        """Causal text between images whose tokens see each other. Odd requests have a window."""
+        image_ends = self.positions - self.positions % IMAGE_LEN + IMAGE_LEN
+        is_image = image_ends // IMAGE_LEN % 3 == 1
+        ends = torch.where(is_image, image_ends, self.positions + 1)
+        begins = torch.where(self.owners % 2 == 1, self.positions - 2 * IMAGE_LEN, 0)
+        begins[11::97] = ends[11::97]  # these see nothing
+        return torch.stack((begins, ends), 1).int()
 
     def _draw_trees(self) -> Tensor:
         """[tokens, most drafts]: whether that draft of its request is the token or an ancestor."""

@@ -30,7 +30,7 @@ def poisoned_outputs(batch: Batch, *count: int) -> tuple[Tensor, Tensor]:
 
 
 def packed_words(mask: Tensor) -> Tensor:
-    """[..., n] booleans as the uint16 words of FlashInfer's draft `mask`."""
+    """[..., n] booleans as the uint16 words of a `draft_mask`."""
     padded = torch.nn.functional.pad(mask.int(), (0, -mask.shape[-1] % 32))
     words = (padded.unflatten(-1, (-1, 16)) << torch.arange(16, device=mask.device)).sum(-1)
     return words.to(torch.int16).view(torch.uint16)
@@ -41,7 +41,7 @@ def bind(batch: Batch, device: str | None = None) -> Call:
     operands = _Operands(batch, device or batch.device)
     if batch.spec.mask == "tree":
         return operands.tree_decode()
-    if batch.spec.mask or batch.spec.has_flat_table:
+    if batch.spec.mask not in (None, "ranges") or batch.spec.has_flat_table:
         return operands.planned_prefill()
     return getattr(operands, batch.spec.kind)()
 
@@ -66,6 +66,9 @@ class _Operands:
         self.q_len = max(spec.q_lens)
         self.ragged_offsets = self.q_offsets if min(spec.q_lens) < self.q_len else None
         self.options = {"softmax_scale": spec.softmax_scale, "sinks": self.sinks, **spec.options}
+        for name in ("alibi_slopes", "key_ranges"):
+            if (tensor := getattr(batch, name)) is not None:
+                self.options[name] = tensor.to(device)
 
     def int32(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.device)
@@ -100,14 +103,7 @@ class _Operands:
         )  # fmt: skip
 
     def tree_decode(self) -> Call:
-        query, cache, table, kv_lens = self._paged()
-        return partial(
-            flashinfer.decode.trtllm_batch_decode_with_kv_cache, query, cache, None, table, kv_lens,
-            max(self.spec.kv_lens), self.spec.softmax_scale, kv_layout=self.spec.kv_layout,
-            mask=packed_words(self.batch.ancestors).to(self.device), sinks=self.sinks,
-            q_len_per_req=None, max_q_len=self.q_len, cum_seq_lens_q=self.q_offsets,
-            **self.spec.options,
-        )  # fmt: skip
+        return partial(self.decode(), draft_mask=packed_words(self.batch.ancestors).to(self.device))
 
     def prefill(self) -> Call:
         if self.spec.page_size:
@@ -121,7 +117,7 @@ class _Operands:
         )  # fmt: skip
 
     def planned_prefill(self) -> Call:
-        """Only the wrappers take masks and flat page tables."""
+        """Only the wrappers take bits, items and flat page tables."""
         batch, spec, int32 = self.batch, self.spec, partial(torch.tensor, dtype=torch.int32)
         workspace = poison(torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=batch.device))
         plan = {

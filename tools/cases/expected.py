@@ -87,8 +87,9 @@ def _attend(batch: Batch, tokens: Tensor, key_count: int) -> tuple[Tensor, Tenso
     scores = torch.einsum("bihgd,bjhd->bhigj", q * spec.softmax_scale, k)
     if cap := options.get("soft_cap"):
         scores = cap * torch.tanh(scores / cap)
-    if options.get("alibi"):
-        slopes = alibi_slopes(spec.heads).to(device).view(spec.kv_heads, 1, -1, 1)
+    if options.get("alibi") or spec.has_alibi_slopes:
+        slopes = alibi_slopes(spec.heads) if batch.alibi_slopes is None else batch.alibi_slopes
+        slopes = slopes.to(scores).view(spec.kv_heads, 1, -1, 1)
         scores = scores + slopes * (keys - positions)[:, None, :, None]
     scores.masked_fill_(~visible[:, None, :, None], -math.inf)
     lse = scores.logsumexp(-1)
@@ -96,7 +97,8 @@ def _attend(batch: Batch, tokens: Tensor, key_count: int) -> tuple[Tensor, Tenso
         lse = torch.logaddexp(lse, batch.sinks.double().view(spec.kv_heads, 1, -1))
     weights = scores.sub_(lse.nan_to_num(neginf=0.0)[..., None]).exp_()
     out = torch.einsum("bhigj,bjhd->bihgd", weights, v) * options.get("out_scale", 1.0)
-    return out.flatten(2, 3), lse.transpose(1, 2).flatten(2) / math.log(2)
+    unit = 1 if options.get("lse_base") == "ln" else math.log(2)
+    return out.flatten(2, 3), lse.transpose(1, 2).flatten(2) / unit
 
 
 def _visible(batch: Batch, tokens: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
@@ -120,6 +122,11 @@ def _visible(batch: Batch, tokens: Tensor, keys: Tensor, positions: Tensor) -> T
     elif spec.mask == "items":
         prefixes = column(batch.prefix_lens[owners])
         visible &= (keys < prefixes) | (keys > positions - (positions - prefixes) % ITEM_LEN)
+    elif batch.key_ranges is not None:
+        begins, ends = map(column, batch.key_ranges[tokens].unbind(-1))
+        visible &= (begins <= keys) & (keys < ends)
+    if (window := options.get("window_right")) is not None:
+        visible &= keys <= positions + window
     if (window := options.get("window_left")) is not None:
         visible &= key_positions >= positions - window
     if chunk := options.get("chunk_size"):

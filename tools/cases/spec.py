@@ -39,8 +39,10 @@ class Spec:
     data: Data = NOISE
     e4m3_output: bool = False
     has_sinks: bool = False
-    # A tree of draft tokens in decode; in prefill, random bits, block-sparse bits, or items.
-    mask: Literal["tree", "bits", "blocks", "items"] | None = None
+    sinks_dtype: torch.dtype = torch.float32
+    has_alibi_slopes: bool = False
+    # A tree of draft tokens in decode; in prefill, bits, block-sparse bits, items or key ranges.
+    mask: Literal["tree", "bits", "blocks", "items", "ranges"] | None = None
     has_flat_table: bool = False  # prefill goes through FlashInfer's wrapper even without a mask
     top_k: int | None = None
     has_top_k_lens: bool = False

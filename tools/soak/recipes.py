@@ -11,7 +11,7 @@ import torch
 
 from tools.cases.errors import has_8_bit_logits
 from tools.cases.realistic import MEANS, NOISE, OUTLIERS, with_sink
-from tools.cases.spec import BF16, DTYPE_NAMES, E4M3, FP16, PREFILL_DTYPES, ROTARY_DIM, Spec
+from tools.cases.spec import BF16, DTYPE_NAMES, E4M3, E5M2, FP16, PREFILL_DTYPES, ROTARY_DIM, Spec
 from tools.soak import steps
 from tools.soak.cases import MergeSpec
 
@@ -20,7 +20,7 @@ Dtypes = tuple[torch.dtype, torch.dtype]
 
 DECODE_CUBINS = {
     f"decode_{DTYPE_NAMES[dtype]}_d{width}_q{rows}": (dtype, width, rows)
-    for dtype, width, rows in product((BF16, FP16, E4M3), (64, 128, 256), (8, 16))
+    for dtype, width, rows in product((BF16, FP16, E4M3, E5M2), (64, 128, 256), (8, 16))
 }
 PREFILL_CUBINS = {
     f"prefill{'_masked' * masked}_{DTYPE_NAMES[q]}_{DTYPE_NAMES[kv]}_d{width}_v{v_width}": (
@@ -42,6 +42,9 @@ MERGE_CUBINS = {f"merge_{DTYPE_NAMES[dtype]}": dtype for dtype in (BF16, FP16)}
 
 _PAGE_SIZES = (1, 3, 8, 16, 16, 16, 24, 32, 64, 100, 128, 256)
 _PREFILL_HEADS = ((1, 8), (2, 4), (4, 2), (4, 4), (7, 2), (8, 1), (8, 2))  # group size, KV heads
+_DECODE_QUERIES = {E4M3: (BF16, FP16, E4M3), E5M2: (BF16, FP16)}
+_MASKS = ("bits", "blocks", "items", "ranges")
+_TWO_SIDED = {"causal": False, "window_right": 2}
 _DECODE_ELEMENTS = 1 << 25  # of K: several tiles for each CTA, in some tens of microseconds
 
 
@@ -75,8 +78,22 @@ def _some(random: Random, **options: tuple[Any, ...]) -> dict[str, Any]:
     return {name: random.choice(each) for name, each in options.items() if random.random() < 0.25}
 
 
-def _narrowed(random: Random, widths: tuple[int, int]) -> tuple[int, int]:
-    return (widths[0] - 16, widths[1] - 16) if random.random() < 0.2 else widths
+def _varied(random: Random, spec: Spec) -> Spec:
+    """Changes what any call of the same cubin may change."""
+    query_dtype, kv_dtype = spec.dtypes
+    if spec.kind == "prefill" and query_dtype != kv_dtype and random.random() < 0.3:
+        spec = replace(spec, dtypes=(query_dtype, E5M2))
+    if spec.kind != "mla" and random.random() < 0.3:
+        less = random.choice((16, 16 // kv_dtype.itemsize))
+        spec = replace(spec, widths=(spec.widths[0] - less, spec.widths[1] - less))
+    if spec.mask in (None, "tree", "ranges") and not spec.has_flat_table:
+        spec = replace(spec, options=spec.options | _some(random, lse_base=("ln",)))
+    spec = replace(
+        spec,
+        sinks_dtype=random.choice((torch.float32, BF16, FP16)),
+        has_alibi_slopes="alibi" in spec.options and random.random() < 0.5,
+    )
+    return _with_data(random, spec)
 
 
 def _with_data(random: Random, spec: Spec) -> Spec:
@@ -108,14 +125,15 @@ def _decode(dtype: torch.dtype, width: int, rows: int, style: str, random: Rando
             random, window_left=(0, 31, 200, 4095), soft_cap=(5.0, 50.0), out_scale=(0.5, 3.0),
             batch_invariant=(True,), pdl=(False,),
         )  # fmt: skip
+        options |= random.choice(({}, {}, {}, {"causal": False}, _TWO_SIDED, {"alibi": True}))
     spec = Spec(
         "decode", *_requests(random, count, q_len, longest, with_empty=not is_tree),
-        dtypes=(random.choice((BF16, FP16, E4M3)) if dtype == E4M3 else dtype, dtype),
-        heads=group * kv_heads, kv_heads=kv_heads, widths=_narrowed(random, (width, width)),
+        dtypes=(random.choice(_DECODE_QUERIES.get(dtype, (dtype,))), dtype),
+        heads=group * kv_heads, kv_heads=kv_heads, widths=(width, width),
         page_size=random.choice(_PAGE_SIZES), kv_layout=random.choice(("NHD", "HND")),
         has_sinks=random.random() < 0.25, mask="tree" if is_tree else None, options=options,
     )  # fmt: skip
-    return _with_data(random, spec)
+    return _varied(random, spec)
 
 
 def _prefill(
@@ -128,22 +146,23 @@ def _prefill(
         q_lens = [random.randint(900, 1500), *_lengths(random, random.randint(1, 3), 900)]
         most_cached = 1500
     kv_lens = [q_len + random.choice((0, random.randint(1, most_cached))) for q_len in q_lens]
-    mask = random.choice(("bits", "blocks", "items")) if masked else None
+    mask = random.choice(_MASKS) if masked else None
     if mask:
         options = {"causal": mask == "items"}
     else:
         options = _some(random, soft_cap=(5.0, 50.0), batch_invariant=(True,), pdl=(False,))
         options |= random.choice(
             ({}, {}, {}, {"causal": False}, {"alibi": True}, {"chunk_size": 256},
-             {"window_left": 31}, {"window_left": 500})
+             {"window_left": 31}, {"window_left": 500}, _TWO_SIDED,
+             {"causal": False, "window_left": 64, "window_right": 200})
         )  # fmt: skip
     page_size = random.choice(_PAGE_SIZES) if random.random() < 0.65 else None
     spec = Spec(
-        "prefill", q_lens, kv_lens, dtypes, group * kv_heads, kv_heads, _narrowed(random, widths),
+        "prefill", q_lens, kv_lens, dtypes, group * kv_heads, kv_heads, widths,
         page_size, random.choice(("NHD", "HND")) if page_size else "NHD",
         has_sinks=not mask and random.random() < 0.25, mask=mask, options=options,
     )  # fmt: skip
-    return _with_data(random, spec)
+    return _varied(random, spec)
 
 
 def _step(
@@ -152,7 +171,7 @@ def _step(
     """Draws only options under which the kernel still splits keys, or shares pages."""
     group, kv_heads = random.choice(_PREFILL_HEADS)
     requests = getattr(steps, style)(random, group, kv_heads)
-    mask = random.choice(("bits", "blocks", "items")) if masked else None
+    mask = random.choice(_MASKS) if masked else None
     is_paged = style == "shared" or random.random() < 0.65
     has_flat_table = is_paged and not mask and random.random() < 0.2
     if mask or has_flat_table:
@@ -160,16 +179,18 @@ def _step(
     else:
         options = _some(random, soft_cap=(5.0, 50.0), out_scale=(0.5, 3.0), pdl=(False,))
         limits = ({"alibi": True}, {"chunk_size": 4096}, {"window_left": 2500})
-        options |= random.choice(({}, {}, {}, {"causal": False}, *limits * (style != "shared")))
+        options |= random.choice(
+            ({}, {}, {}, {"causal": False}, _TWO_SIDED, *limits * (style != "shared"))
+        )
     spec = Spec(
         "prefill", **requests.fields(shuffled_by=random), dtypes=dtypes, heads=group * kv_heads,
-        kv_heads=kv_heads, widths=_narrowed(random, widths),
+        kv_heads=kv_heads, widths=widths,
         page_size=random.choice(_PAGE_SIZES) if is_paged else None,
         kv_layout=random.choice(("NHD", "HND")) if is_paged else "NHD",
         has_sinks=not (mask or has_flat_table) and random.random() < 0.25, mask=mask,
         has_flat_table=has_flat_table, options=options,
     )  # fmt: skip
-    return _with_data(random, spec)
+    return _varied(random, spec)
 
 
 def mla_spec(
@@ -196,7 +217,7 @@ def _mla(
         top_k=top_k if sparse else None, has_top_k_lens=sparse and random.random() < 0.5,
         has_sinks=random.random() < 0.25, options={**options, "batch_invariant": invariant},
     )  # fmt: skip
-    return _with_data(random, spec)
+    return _varied(random, spec)
 
 
 def _mla_serving(dtype: torch.dtype, longest: int, random: Random) -> Spec:

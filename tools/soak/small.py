@@ -6,7 +6,7 @@ from random import Random
 import torch
 
 from tools.cases.requests import Requests
-from tools.cases.spec import BF16, E4M3, Spec
+from tools.cases.spec import BF16, E5M2, Spec
 from tools.soak.cases import MergeSpec
 from tools.soak.recipes import (
     DECODE_CUBINS,
@@ -29,7 +29,7 @@ def _decode(dtype: torch.dtype, width: int, rows: int) -> Spec:
     """Two KV heads form a cluster where a head is one cache line wide."""
     tile_keys = 4 * max(16, 4096 // (width * dtype.itemsize))
     kv_lens = _uneven(_SMS // 2 * 5 * tile_keys)
-    dtypes = (BF16 if dtype == E4M3 else dtype, dtype)
+    dtypes = (BF16 if dtype.itemsize == 1 else dtype, dtype)
     return Spec("decode", [1] * len(kv_lens), kv_lens, dtypes, 2 * rows, 2, (width, width))
 
 
@@ -59,6 +59,13 @@ def _with_other_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
         "decode_bf16_d128_q16_gathered": replace(decode, page_size=3),
         "decode_bf16_d128_q16_tree": replace(decode, q_lens=drafts, mask="tree"),
         "decode_bf16_d128_q16_invariant": replace(decode, options={"batch_invariant": True}),
+        "decode_bf16_d128_q16_slopes": replace(decode, widths=(72, 72), has_alibi_slopes=True),
+        "prefill_bf16_e4m3_d128_v128_e5m2": replace(
+            specs["prefill_bf16_e4m3_d128_v128"], dtypes=(BF16, E5M2)
+        ),
+        "prefill_masked_bf16_bf16_d128_v128_ranges": replace(
+            specs["prefill_masked_bf16_bf16_d128_v128"], mask="ranges", widths=(72, 72)
+        ),
     }
     crowd = [1 + i % 3 for i in range(3 * _SMS)]  # wraps each CTA's ring of queries
     for dtypes in ("bf16_bf16", "bf16_e4m3", "e4m3_e4m3"):
@@ -73,6 +80,7 @@ def _steps(specs: dict[str, Spec]) -> dict[str, Spec]:
     split = Requests([(20, 3000)]).fields()
     pairs = Requests([(200, 2100)]).fields()
     mixed = Requests([(1, 2500), (40, 1300), (0, 0), (4, 300), (30, 30), (1, 1)]).fields()
+    chunk = Requests([(1024, 1024), (1, 2500), (2, 300), (1, 1)]).fields()
     sharing = Requests([(20, 90), (1, 700)])
     for prefix, count in ((2100, 128), (600, 5)):  # the kernel does not share much less
         sharing.add_group(prefix, [(1 + (i % 16 == 3), 2 + i % 40) for i in range(count)])
@@ -86,6 +94,7 @@ def _steps(specs: dict[str, Spec]) -> dict[str, Spec]:
         ("bf16_bf16_d64_v64", "mixed"): mixed,
         ("bf16_bf16_d128_v128", "mixed"): mixed,
         ("e4m3_e4m3_d128_v128", "mixed"): mixed,
+        ("bf16_bf16_d128_v128", "mixed_pairs"): {**chunk, "kv_heads": 2},
         ("bf16_bf16_d128_v128", "shared"): shared,
         ("bf16_e4m3_d64_v64", "shared_gathered"): {**shared, "page_size": 3},
     }

@@ -9,6 +9,7 @@ from tools.cases.requests import Requests
 
 _THIN_ROWS = 64
 _PAIR_ROWS = 8 * 192  # a request with so many rows for a KV head runs in clusters
+_PAIRED_CHUNK_ROWS = 32 * 192  # and so does a batch of decode rows beside such a chunk
 _SHARED_KEYS = 280_000  # times requests and KV heads; with fewer, the kernel does not share
 
 
@@ -36,8 +37,10 @@ def mixed(random: Random, group: int, kv_heads: int) -> Requests:
     """Decode rows, drafts and chunks, and requests that only pad the batch."""
     q_lens = [random.choice((1, 1, 1, 2, 4, 8, 16)) for _ in range(random.randint(4, 60))]
     requests = Requests((n, n + _skewed(random, 24_000 // kv_heads)) for n in q_lens)
-    for _ in range(random.randint(1, 3)):
-        q_len = _chunk(random, group, 600 * min(group, 4))
+    chunks = [_chunk(random, group, 600 * min(group, 4)) for _ in range(random.randint(1, 3))]
+    if group == 4 and random.random() < 0.7:
+        chunks = [_PAIRED_CHUNK_ROWS // group + random.randint(0, 99)]
+    for q_len in chunks:
         requests.add(q_len, q_len + random.choice((0, random.randint(1, 3000))))
     for _ in range(random.randint(1, 4)):
         requests.add(0, random.choice((0, 0, 700)))

@@ -46,7 +46,7 @@ class DenseBackend(Backend):
             return f"no kernel has {TWO_SIDED_WINDOW}"
         options = {
             "window_left": 127 if has_window else None,
-            "sinks": meta(8, dtype=torch.float32) if asked["has_sink"] else None,
+            "sinks": meta(8, dtype=dtype) if asked["has_sink"] else None,
             "batch_invariant": bool(asked.get("use_batch_invariant")),
         }
         query = meta(2, 8, head_size, dtype=dtype)

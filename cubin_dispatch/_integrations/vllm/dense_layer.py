@@ -130,9 +130,7 @@ class DenseImpl(AttentionImpl):
         if query.dtype.itemsize == 1 or output_block_scale is not None:
             refuse("a quantised query, or a block-scaled output")
 
-        options: dict[str, Any] = {"out": output}
-        if self.sinks is not None:  # in each call, since a copy would outlive a reload of weights
-            options["sinks"] = self.sinks.float()
+        options: dict[str, Any] = {"out": output, "sinks": self.sinks}
         if output_scale is not None:
             options["out_scale"] = output_scale.reciprocal()
         if self._is_encoder:

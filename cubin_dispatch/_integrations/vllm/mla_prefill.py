@@ -1,6 +1,5 @@
 """The back end for MLA's prefill rows, over K and V that vLLM has expanded from the latents."""
 
-import math
 from typing import Any
 
 import torch
@@ -39,9 +38,9 @@ class MlaPrefillBackend(MLAPrefillBackend):
         lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32) if needs_lse else None
         out = prefill_ragged(
             q, *call, softmax_scale=self.scale, lse=None if lse is None else lse.T,
-            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT), **options,
+            lse_base="ln", batch_invariant=bool(envs.VLLM_BATCH_INVARIANT), **options,
         )  # fmt: skip
-        return out if lse is None else (out, lse.mul_(math.log(2)))
+        return out if lse is None else (out, lse)
 
     def run_prefill_new_tokens(
         self,

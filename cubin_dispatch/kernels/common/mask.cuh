@@ -1,5 +1,5 @@
-// Which keys a request's query tokens see: causal from the bottom right, within a sliding window,
-// with an optional bit mask in place of causality among the draft tokens.
+// Which keys a request's query tokens see: a window around each one's position, counted from the
+// bottom right, with an optional bit mask in place of its right edge among the draft tokens.
 #pragma once
 #include "common/request.cuh"
 
@@ -15,11 +15,17 @@ struct KeyRange {
   }
 };
 
+// No sum here leaves 32 bits.
+template <class Params>
+__device__ inline int end_seen_from(const Params& p, int position, int kv_len) {
+  return min(position + 1, kv_len - p.window_right) + p.window_right;
+}
+
 // What the token at `position` sees under any mask but a draft mask.
 template <class Params>
 __device__ inline KeyRange keys_seen_from(const Params& p, int position, int kv_len) {
   return {max(max(position - p.window_left, position & p.chunk_mask), 0),
-          p.causal ? min(position + 1, kv_len) : kv_len};
+          end_seen_from(p, position, kv_len)};
 }
 
 // Keys outside this range may hold anything, and their pages may not exist.
@@ -31,7 +37,9 @@ __device__ inline KeyRange keys_seen_by_any(const Params& p, const Request& requ
 // Keys inside this range need no masking.
 template <class Params>
 __device__ inline KeyRange keys_seen_by_all(const Params& p, const Request& request) {
-  return {request.kv_len - 1 - p.window_left, request.position_of(0) + (p.draft_mask ? 0 : 1)};
+  const int first = request.position_of(0);
+  return {request.kv_len - 1 - p.window_left,
+          p.draft_mask ? first : end_seen_from(p, first, request.kv_len)};
 }
 
 // Bit i is set for i < count, whatever count is.
@@ -57,7 +65,10 @@ template <class Params>
 __device__ inline uint64_t visible_keys(const Params& p, const Request& request, int q_token,
                                         int first_key) {
   const int position = request.position_of(q_token) - first_key;
-  if (!p.draft_mask) return low_bits(position + 1) & ~low_bits(position - p.window_left);
+  if (!p.draft_mask) {
+    const int end = end_seen_from(p, request.position_of(q_token), request.kv_len);
+    return low_bits(end - first_key) & ~low_bits(position - p.window_left);
+  }
 
   const int first_draft = request.position_of(0) - first_key;
   const uint16_t* words = p.draft_mask + (request.q_start + q_token) * p.draft_mask_token_stride;

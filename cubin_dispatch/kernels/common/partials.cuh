@@ -88,7 +88,8 @@ class PartialRecords {
       const auto larger = [](float a, float b) { return fmaxf(a, b); };
       total.raise_max(fmaxf(total.max, across_lanes(statistics.x, kLanes, larger)));
       const float weight = fast_exp2(statistics.x - total.max);
-      total.sum += across_lanes(statistics.y * weight, kLanes, [](float a, float b) { return a + b; });
+      total.sum +=
+          across_lanes(statistics.y * weight, kLanes, [](float a, float b) { return a + b; });
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const float its = __shfl_sync(kAllLanes, weight, i, kLanes);

@@ -1,4 +1,4 @@
-// The factors that a call puts on a head's logits and on its output.
+// The factors that a call puts on a head's logits and on its output, and its sink and slope.
 #pragma once
 #include "common/softmax.cuh"
 
@@ -18,4 +18,21 @@ template <class Params>
 __device__ inline float out_scale_of_kv_head(const Params& p, int kv_head) {
   return read_scale(p.out_scale, p.out_scale_tensor) *
          read_scale(p.v_scale, p.v_scale_tensor, kv_head * p.v_scale_stride);
+}
+
+template <class Params>
+__device__ inline float sink_of(const Params& p, int head) {
+  if (p.sinks_dtype == DType::kFp32) return static_cast<const float*>(p.sinks)[head];
+  const uint32_t bits = static_cast<const uint16_t*>(p.sinks)[head];
+  return p.sinks_dtype == DType::kBf16 ? unpack_pair<DType::kBf16>(bits).x
+                                       : unpack_pair<DType::kFp16>(bits).x;
+}
+
+// The ALiBi paper's slopes interleave a second series when the head count is not a power of two.
+template <class Params>
+__device__ inline float alibi_slope_log2(const Params& p, int head, int num_heads) {
+  const int whole = 0x80000000u >> __clz(num_heads);
+  const float step = head < whole ? head + 1 : head - whole + 0.5f;
+  const float standard = fast_exp2(-8 * step * fast_reciprocal(whole));
+  return read_scale(p.alibi_slopes ? 1 : standard, p.alibi_slopes, head) * kLog2E;
 }

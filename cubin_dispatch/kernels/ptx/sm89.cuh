@@ -33,3 +33,10 @@ __device__ inline uint2 widen_e4m3(uint32_t four) {
       : "r"(four));
   return pairs;
 }
+
+// The same for either 8-bit type. An e5m2 is the top byte of an fp16.
+template <DType kType>
+__device__ inline uint2 widen(uint32_t four) {
+  if constexpr (kType == DType::kE4m3) return widen_e4m3(four);
+  return {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};
+}

@@ -34,6 +34,7 @@ _RESULTS: tuple[_Field, ...] = (
     ("lse", declared_as("float*")),
     ("lse_token_stride", c_int64),
     ("lse_head_stride", c_int64),
+    ("lse_unit", c_float),  # multiplies a base-2 LSE
     ("num_q_tokens", c_int32),
 )
 
@@ -48,7 +49,8 @@ _ATTENTION: tuple[_Field, ...] = (
     ("table_request_stride", c_int64),
     ("kv_lens", declared_as("const int32_t*")),
     ("q_offsets", declared_as("const int32_t*")),
-    ("sinks", declared_as("const float*")),
+    ("sinks", declared_as("const void*")),
+    ("sinks_dtype", _DTYPE),
     ("scratch", declared_as("uint8_t*")),
     ("qk_scale_tensor", declared_as("const float*")),  # multiplies qk_scale
     ("out_scale_tensor", declared_as("const float*")),  # multiplies out_scale
@@ -78,6 +80,9 @@ _GQA: tuple[_Field, ...] = (
     ("head_dim_v", c_int32),
     ("out_dtype", _DTYPE),
     ("window_left", c_int32),
+    ("window_right", c_int32),  # 0: causal
+    ("alibi", c_int32),
+    ("alibi_slopes", declared_as("const float*")),  # null: the standard ones
     ("soft_cap", c_float),  # 0: off
     *((f"{x}_scale", c_float) for x in "qkv"),
     *((f"{x}_scale_tensor", declared_as("const float*")) for x in "qkv"),
@@ -124,9 +129,7 @@ class PrefillParams(ctypes.Structure):
         ("softmax_stats", declared_as("float*")),
         ("stats_token_stride", c_int64),
         ("stats_head_stride", c_int64),
-        ("causal", c_int32),
         ("chunk_mask", c_int32),  # position & chunk_mask is the chunk's first key; 0: off
-        ("alibi", c_int32),
         ("has_mask_bits", c_int32),  # an empty mask has a null pointer
         ("mask_bits", declared_as("const uint8_t*")),
         ("mask_offsets", declared_as("const int64_t*")),
@@ -139,6 +142,9 @@ class PrefillParams(ctypes.Structure):
         ("item_positions", declared_as("const uint16_t*")),
         ("items_request_stride", c_int64),
         ("items_width", c_int32),
+        ("key_ranges", declared_as("const int32_t*")),
+        ("ranges_token_stride", c_int64),
+        ("kv_dtype", _DTYPE),  # for the kernels that widen either 8-bit type
         ("heads_per_tile", c_int32),
         ("inverse_heads_per_tile", c_int32),  # in 16-bit fixed point
         ("tokens_per_tile", c_uint32),
@@ -150,6 +156,8 @@ class PrefillParams(ctypes.Structure):
         ("num_records", c_int32),  # partial results of one token that scratch holds; 0: no splits
         ("finds_prefixes", c_int32),
         ("saturating_clusters", c_int32),  # so many, on thin work, use all the memory bandwidth
+        ("thin_cost", c_float),  # of a key tile of thin work, where one of full work costs 1
+        ("pairs_heads", c_int32),  # on thin work, a cluster's two CTAs each take a tile of heads
     )
 
 
@@ -171,6 +179,7 @@ class MergeParams(ctypes.Structure):
         *((f"first_lse_{axis}_stride", c_int64) for axis in ("token", "head")),
         *((f"rest_{axis}_bytes", c_int64) for axis in ("token", "part", "head")),
         *((f"rest_lse_{axis}_stride", c_int64) for axis in ("token", "part", "head")),
+        ("inverse_lse_unit", c_float),
         ("num_parts", c_int32),
         ("num_heads", c_uint32),
         ("head_dim_v", c_int32),
@@ -193,7 +202,7 @@ class Mask(enum.IntEnum):
     DRAFT = 2
     NONE = 3
     CHUNKED = 4
-    CUSTOM = 5  # bits or items, on top of any of the others
+    CUSTOM = 5  # bits, items or ranges, on top of any of the others
     LISTED = 7  # each query token names its cache rows
 
 

@@ -8,18 +8,23 @@ from cubin_dispatch._core.launch import Kernel
 from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
 from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
 
-HEAD_DIM_STEP = 16
+HEAD_DIM_STEP = 16  # of the kernels' own widths
 _SHAPE = ("head_dim_by_16", "value_dim_by_16", "tile_q_by_8", "tile_kv_by_16")
+
+
+def head_dim_step(kv_dtype: DType) -> int:
+    """A row is a whole number of 16-byte copies."""
+    return 16 // kv_dtype.itemsize
 
 
 def _mask_of(problem: AttentionProblem) -> Mask:
     if problem.draft_mask is not None:
         return Mask.DRAFT
-    if problem.mask_bits or problem.prefix_lens:
+    if problem.mask_bits or problem.prefix_lens or problem.key_ranges:
         return Mask.CUSTOM
     if problem.chunk_size is not None:
         return Mask.CHUNKED
-    if problem.window_left is not None:
+    if problem.window_left is not None or problem.window_right is not None:
         return Mask.WINDOW
     return Mask.CAUSAL if problem.causal else Mask.NONE
 
@@ -103,4 +108,5 @@ class HopperIndex:
             if not (rows := [row for row in rows if row[field] in accepted]):
                 return refusal(what, asked, listed(map(show, offered)))
         widest = max(row["head_dim_by_16"] for row in rows) * HEAD_DIM_STEP
-        return refusal("head_dim", head_dim, f"any multiple of {HEAD_DIM_STEP} up to {widest}")
+        step = head_dim_step(key.dtype)
+        return refusal("head_dim", head_dim, f"any multiple of {step} up to {widest}")

@@ -5,6 +5,7 @@ from cubin_dispatch._core.launch import Address, FieldValue, LaunchSpec, Selecti
 from cubin_dispatch._core.problem import DType, MergeProblem, Operand, Phase
 from cubin_dispatch.selectors._hopper.abi import KEY, MergeParams
 from cubin_dispatch.selectors._hopper.index import HopperIndex
+from cubin_dispatch.selectors._hopper.operands import lse_unit
 
 ROW_LANES = 8
 _LOAD_BYTES = 16
@@ -47,6 +48,8 @@ def select(problem: MergeProblem, index: HopperIndex) -> Selection:
         "rest_lse": Address.of(problem.rest_lse),
         "out": Address.of(out, _LOAD_BYTES),
         "lse": Address.of(lse),
+        "lse_unit": lse_unit(problem),
+        "inverse_lse_unit": 1 / lse_unit(problem),
         "num_parts": problem.num_parts,
         "num_q_tokens": tokens,
         "num_heads": heads,

@@ -13,10 +13,10 @@ from cubin_dispatch._core.launch import (
     Selection,
     TensorMap,
 )
-from cubin_dispatch._core.problem import AttentionProblem, DType, Operand, Scalar, Scale
+from cubin_dispatch._core.problem import AttentionProblem, DType, Operand, Problem, Scalar, Scale
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._features import HINTS, unhonoured
-from cubin_dispatch.selectors._hopper.index import HEAD_DIM_STEP
+from cubin_dispatch.selectors._hopper.index import head_dim_step
 
 _OUT_DTYPES = (DType.BF16, DType.FP16, DType.E4M3)
 _COPY_BYTES = 16  # TMA and cp.async both move aligned runs of this size
@@ -33,12 +33,16 @@ _ADVICE = {
     "out_scales": "NVFP4 needs a Blackwell GPU's kernels; here, use bf16, fp16 or e4m3",
     "sage": "SageAttention needs a Blackwell GPU's kernels; here, use bf16, fp16 or e4m3",
     "window_cache": _NEEDS_BLACKWELL,
-    "natural_log_lse": f"{_NEEDS_BLACKWELL}; here, multiply by ln 2",
 }
 
 # The features that go with `attention_fields`, and with `gqa_fields`.
-ATTENTION_FEATURES = HINTS | {"lse", "returns_lse", "q_offsets", "sinks", "pdl", "batch_invariant"}
-GQA_FEATURES = ATTENTION_FEATURES | {"page_offsets", "window_left", "soft_cap", "input_scales"}
+ATTENTION_FEATURES = HINTS | {
+    *("lse", "returns_lse", "natural_log_lse", "q_offsets", "sinks", "pdl", "batch_invariant")
+}
+GQA_FEATURES = ATTENTION_FEATURES | {
+    *("page_offsets", "causal", "window_left", "window_right", "soft_cap", "input_scales"),
+    *("alibi", "alibi_slopes"),
+}
 
 
 def check_features(problem: AttentionProblem, honours: Collection[str], kernel: str) -> None:
@@ -72,11 +76,11 @@ def check_layouts(problem: AttentionProblem) -> None:
             f"{problem.value.dtype}. sm_90 kernels need one dtype for K and V."
         )
     for pool in (problem.key, problem.value):
-        if (width := pool.shape[-1]) % HEAD_DIM_STEP:
-            below = width - width % HEAD_DIM_STEP
+        step = head_dim_step(pool.dtype)
+        if (width := pool.shape[-1]) % step:
             raise UnsupportedProblemError(
                 f"{pool.name} has head_dim {width}, but sm_90 kernels need a multiple of "
-                f"{HEAD_DIM_STEP}. Pad it to {below + HEAD_DIM_STEP} with zeros."
+                f"{step} in {pool.dtype}. Pad it to {width + -width % step} with zeros."
             )
         if any(stride % _COPY_BYTES for stride in pool.stride_bytes[:-1]):
             raise UnsupportedProblemError(
@@ -168,6 +172,10 @@ def addresses(problem: AttentionProblem, *names: str) -> dict[str, FieldValue]:
     return {name: Address.of(operand) for name in names if (operand := getattr(problem, name))}
 
 
+def lse_unit(problem: Problem) -> float:
+    return math.log(2) if problem.natural_log_lse else 1.0
+
+
 def attention_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     """What every attention kernel takes from the call, whatever the tiling."""
     out = problem.out
@@ -192,6 +200,9 @@ def attention_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
         fields["table_request_stride"] = problem.page_table.strides[0]
     if problem.lse is not None:
         fields["lse_token_stride"], fields["lse_head_stride"] = problem.lse.strides
+        fields["lse_unit"] = lse_unit(problem)
+    if problem.sinks is not None:
+        fields["sinks_dtype"] = problem.sinks.dtype
     return fields
 
 
@@ -204,6 +215,7 @@ def gqa_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     """Those, and what decode and prefill take as well."""
     page_size, page_log2 = _page_size_and_log2(problem)
     window_left = MAX_TOKENS if problem.window_left is None else problem.window_left
+    window_right = MAX_TOKENS if problem.window_right is None else problem.window_right
     v_page_bytes, v_head_bytes, v_token_bytes, _ = problem.value.stride_bytes
     fields: dict[str, FieldValue] = {
         **attention_fields(problem),
@@ -218,8 +230,10 @@ def gqa_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
         "tokens_per_page": page_size,
         "page_reciprocal": -(-(1 << 31 + page_log2) // page_size),
         "window_left": min(window_left, MAX_TOKENS),
+        "window_right": 0 if problem.causal else min(window_right, MAX_TOKENS),
+        "alibi": int(problem.alibi),
         "soft_cap": problem.soft_cap or 0.0,
-        **addresses(problem, "page_offsets"),
+        **addresses(problem, "page_offsets", "alibi_slopes"),
     }
     for name, scale in zip(("q_scale", "k_scale", "v_scale"), problem.input_scales, strict=True):
         fields |= scale_fields(name, scale or Scale(None))

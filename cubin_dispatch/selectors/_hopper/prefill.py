@@ -25,19 +25,21 @@ from cubin_dispatch.selectors._hopper.operands import (
 )
 
 HONOURS = GQA_FEATURES | {
-    *("kv_offsets", "causal", "chunk_size", "alibi", "softmax_stats"),
+    *("kv_offsets", "chunk_size", "softmax_stats", "key_ranges"),
     *("mask_bits", "mask_offsets", "prefix_lens", "item_positions"),
 }
 
 _TILES_FOR_PAIRS = 8  # a request, on average
+_CHUNK_TILES_FOR_PAIRS = 32  # beside decode rows, where L2's bandwidth would be the limit
 # Scratch is laid out in kernels/hopper/prefill/scratch.cuh.
 _COUNTER_BYTES, _RECORDS_START = 80, 33 << 10
 _LEAST_SCRATCH_BYTES, _MOST_SCRATCH_BYTES, _SCRATCH_ALIGNMENT = 1 << 19, 31 << 20, 128
 _MOST_UNSPLIT_KEYS = 512  # with no more, neither cutting nor sharing can gain
 _SATURATING_SHARE = 0.55  # of the SMs
+_THIN_COST = {2: 0.85, 1: 0.68}  # by the bytes in an element of the query
 _MIXED_BATCH_TOKENS = 256  # with fewer in a request on average, some are likely to be decoded
 # L2 has two halves, and holds data that every SM reads in both. The rest is left to Q and O.
-_L2_BYTES_FOR_KV = 20 << 20
+_L2_BYTES_FOR_KV, _L2_BYTES_BESIDE_DECODES = 20 << 20, 5 << 20
 
 
 def _choose_heads_per_tile(problem: AttentionProblem, tile_rows: int) -> int:
@@ -61,18 +63,30 @@ def _choose_heads_per_tile(problem: AttentionProblem, tile_rows: int) -> int:
     return most if is_mixed else best
 
 
-def _choose_cluster_size(problem: AttentionProblem, device: Device, tokens_per_tile: int) -> int:
-    """A pair of CTAs reads K and V once, which saves 3 to 7%, but idles on short requests."""
-    tokens, others = problem.query.shape[0], problem.batch_size - 1
-    is_long = tokens >= _TILES_FOR_PAIRS * tokens_per_tile * problem.batch_size
+def _can_pair_heads(problem: AttentionProblem, heads_per_tile: int) -> bool:
+    has_mask = problem.mask_bits or problem.prefix_lens or problem.key_ranges
+    is_even = problem.query.shape[1] // heads_per_tile % 2 == 0
+    return is_even and problem.page_table is not None and not has_mask
+
+
+def _is_chunk_among_decodes(problem: AttentionProblem, tokens_per_tile: int) -> bool:
+    others = problem.batch_size - 1
+    return 1 < others <= problem.query.shape[0] - problem.max_q_len < others * tokens_per_tile // 2
+
+
+def _choose_cluster_size(
+    problem: AttentionProblem, device: Device, tokens_per_tile: int, pairs_heads: bool
+) -> int:
+    """A pair of CTAs reads K and V once, which saves 3 to 7%, but one idles on a short request."""
     if not uses_tma(problem) or device.sm_count == 1:
         return 1
-    if not is_long:
-        tiles = -(-problem.max_q_len // tokens_per_tile)
-        is_even = tokens == problem.max_q_len * problem.batch_size and tiles % 2 == 0
-        return 2 if is_even and kv_capacity(problem) > _MOST_UNSPLIT_KEYS else 1
-    is_chunk_among_decodes = 1 < others <= tokens - problem.max_q_len < others * tokens_per_tile
-    return 1 if is_chunk_among_decodes else 2
+    tokens, longest = problem.query.shape[0], problem.max_q_len
+    if _is_chunk_among_decodes(problem, tokens_per_tile):
+        return 2 if pairs_heads and longest >= _CHUNK_TILES_FOR_PAIRS * tokens_per_tile else 1
+    if tokens >= _TILES_FOR_PAIRS * tokens_per_tile * problem.batch_size:
+        return 2
+    is_even = tokens == longest * problem.batch_size and -(-longest // tokens_per_tile) % 2 == 0
+    return 2 if is_even and kv_capacity(problem) > _MOST_UNSPLIT_KEYS else 1
 
 
 def _query_map(query: Operand, kernel_head_dim: int, heads: int, tokens: int) -> TensorMap:
@@ -116,6 +130,8 @@ def _mask_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
             "mask_tokens": MAX_TOKENS if tokens == 1 else smaller(tokens, MAX_TOKENS),
             "mask_keys": smaller(8 * width, MAX_TOKENS),
         }
+    if (ranges := problem.key_ranges) is not None:
+        fields |= {"key_ranges": Address.of(ranges), "ranges_token_stride": ranges.strides[0]}
     if (positions := problem.item_positions) is not None:
         fields["items_request_stride"] = positions.strides[0]
         fields["items_width"] = smaller(positions.shape[1], MAX_TOKENS)
@@ -124,9 +140,8 @@ def _mask_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
 
 def _option_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     fields: dict[str, FieldValue] = {
-        "causal": int(problem.causal),
+        "kv_dtype": problem.key.dtype,
         "chunk_mask": -min(problem.chunk_size or 0, MAX_TOKENS),
-        "alibi": int(problem.alibi),
         **addresses(problem, "kv_offsets", "softmax_stats"),
     }
     if (stats := problem.softmax_stats) is not None:
@@ -153,7 +168,13 @@ def _may_split(problem: AttentionProblem) -> bool:
 def finds_prefixes(problem: AttentionProblem) -> bool:
     """A group's tokens must all see the whole prefix alike, wherever they stand after it."""
     table = problem.page_table
-    masks = (problem.window_left, problem.chunk_size, problem.mask_bits, problem.prefix_lens)
+    masks = (
+        problem.window_left,
+        problem.chunk_size,
+        problem.mask_bits,
+        problem.prefix_lens,
+        problem.key_ranges,
+    )
     if table is None or table.strides[1] or problem.alibi or any(x is not None for x in masks):
         return False
     return _may_split(problem)
@@ -184,7 +205,10 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     tile_rows = 8 * key["tile_q_by_8"]
     heads = _choose_heads_per_tile(problem, tile_rows)
     tokens_per_tile = tile_rows // heads
-    ctas = _choose_cluster_size(problem, device, tokens_per_tile)
+    pairs_heads = _can_pair_heads(problem, heads)
+    ctas = _choose_cluster_size(problem, device, tokens_per_tile, pairs_heads)
+    thin_ctas = ctas if pairs_heads else 1
+    is_mixed = _is_chunk_among_decodes(problem, tokens_per_tile)
     most_tiles = (tokens // (ctas * tokens_per_tile) + problem.batch_size) * (num_heads // heads)
     if larger(2 * most_tiles, tokens) >= 1 << 30:
         raise BatchTooLargeError(
@@ -207,8 +231,10 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         "tokens_per_tile": tokens_per_tile,
         "head_tiles": num_heads // heads,
         "head_tiles_per_kv_head": problem.group_size // heads,
-        "l2_keys": _L2_BYTES_FOR_KV // key_bytes,
-        "saturating_clusters": math.ceil(_SATURATING_SHARE * device.sm_count),
+        "l2_keys": (_L2_BYTES_BESIDE_DECODES if is_mixed else _L2_BYTES_FOR_KV) // key_bytes,
+        "saturating_clusters": math.ceil(_SATURATING_SHARE * device.sm_count / thin_ctas),
+        "thin_cost": _THIN_COST[problem.query.dtype.itemsize],
+        "pairs_heads": thin_ctas - 1,
     }
     # Each address costs host time. V's ends are gathered even beside TMA.
     if uses_tma(problem):

@@ -7,20 +7,20 @@ from cubin_dispatch.selectors._hopper import decode, prefill
 from cubin_dispatch.selectors._hopper.index import HopperIndex
 from cubin_dispatch.selectors._hopper.operands import kv_capacity
 
-# Prefill never splits a request's keys, so a few short queries leave most SMs idle. Decode's kernel
-# is then faster at 4,096 keys, level at 1,024, and up to 7 us slower at 256. Each pair is the most
-# query rows for a KV head, and the most requests times KV heads.
-_DECODE_LIMITS, _MIN_KEYS = ((16, 160), (32, 32)), 1024
-# With more rows it is up to 17 us slower on short requests. But very long pages, as when a
-# request's whole cache is one, tell that the requests are long.
-_LONG_PAGE_LIMITS, _LONG_PAGE_TOKENS = ((64, 64),), 3072
+# Decode's kernel starts and ends some microseconds sooner, which counts in a small batch of short
+# queries. Each pair is the most query rows for a KV head, and the most requests times KV heads.
+_DECODE_LIMITS, _MIN_KEYS = ((16, 160), (32, 32)), 512
+# More requests than this may gain far more from a shared prefix, which only prefill's kernel finds.
+_MOST_UNSHARED_REQUESTS = 16
 
 
 def _is_faster_as_decode(problem: AttentionProblem) -> bool:
     rows, tiles = problem.max_q_len * problem.group_size, problem.batch_size * problem.num_kv_heads
-    limits = _DECODE_LIMITS + _LONG_PAGE_LIMITS * (problem.tokens_per_page > _LONG_PAGE_TOKENS)
-    is_small = any(rows <= most_rows and tiles <= most_tiles for most_rows, most_tiles in limits)
-    return is_small and kv_capacity(problem) > _MIN_KEYS
+    is_small = any(rows <= most_rows and tiles <= most for most_rows, most in _DECODE_LIMITS)
+    if not is_small or (capacity := kv_capacity(problem)) <= _MIN_KEYS:
+        return False
+    may_share = problem.batch_size > _MOST_UNSHARED_REQUESTS and capacity > problem.tokens_per_page
+    return not (may_share and prefill.finds_prefixes(problem))
 
 
 def _shares_as_prefill(problem: AttentionProblem, index: HopperIndex) -> bool:
@@ -29,6 +29,11 @@ def _shares_as_prefill(problem: AttentionProblem, index: HopperIndex) -> bool:
         return False
     has_kernel = prefill.finds_prefixes(problem) and index.has(problem, Phase.PREFILL)
     return has_kernel and problem.batch_size > 1
+
+
+def _fits_workspace(problem: AttentionProblem, selection: Selection) -> bool:
+    given_bytes = problem.workspace.given_bytes
+    return given_bytes is None or selection.workspace_bytes <= given_bytes
 
 
 def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Selection:
@@ -41,13 +46,13 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         )
         if needs_prefill or _shares_as_prefill(problem, index):
             return prefill.select(problem, device, index)
-        return decode.select(problem, device, index)
+        selection = decode.select(problem, device, index)
+        # A workspace of any size is enough for a call with ALiBi.
+        if _fits_workspace(problem, selection) or not problem.alibi:
+            return selection
     # The two kernels differ in their last bits, so with invariance the batch must not choose.
-    if can_decode and not problem.batch_invariant and _is_faster_as_decode(problem):
-        selection, given_bytes = (
-            decode.select(problem, device, index),
-            problem.workspace.given_bytes,
-        )
-        if given_bytes is None or selection.workspace_bytes <= given_bytes:
+    elif can_decode and not problem.batch_invariant and _is_faster_as_decode(problem):
+        selection = decode.select(problem, device, index)
+        if _fits_workspace(problem, selection):
             return selection
     return prefill.select(problem, device, index)

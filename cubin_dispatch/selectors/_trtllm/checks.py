@@ -35,6 +35,10 @@ def _check_features(problem: AttentionProblem) -> None:
         raise _refusal(what, "Call prefill_ragged instead")
     for _, name in unhonoured(problem, HONOURS):
         raise _refusal(name, "Leave it out")
+    if problem.sinks and problem.sinks.dtype != DType.FP32:
+        raise _refusal(f"{problem.sinks.name} in {problem.sinks.dtype}", "Make it float32")
+    if not problem.causal and problem.phase == Phase.DECODE:
+        raise _refusal(f"{problem.argument_name('causal')}=False in decode", "Call prefill instead")
     if not problem.causal and problem.window_left is not None:
         raise _refusal("window_left without causal attention", "Pass one or the other")
     if problem.max_kv_len is not None and problem.max_kv_len >= 1 << 31:

@@ -182,10 +182,10 @@ def test_a_pool_too_large_for_its_field_is_refused_and_never_wraps():
         dry_launch(mla_call(top_k=8, page_size=1, pages=1 << 32), trtllm_mla)
 
 
-def test_a_natural_log_is_refused_only_where_there_is_an_lse():
-    assert dry_launch(mla_call(return_lse_base="basee"), trtllm_mla)
-    with pytest.raises(UnsupportedProblemError, match="return_lse_base"):
-        dry_launch(mla_call(return_lse_base="basee", return_lse=True), trtllm_mla)
+@pytest.mark.parametrize(("base", "unit"), [("base2", 1), ("basee", 0.6931472)])
+def test_the_lse_has_the_base_that_is_asked_for(base, unit):
+    launch = dry_launch(mla_call(return_lse_base=base, return_lse=True), trtllm_mla)
+    assert launch.params.lse_unit == pytest.approx(unit)
 
 
 @given(promised_shapes, st.integers(1, 144))

@@ -126,7 +126,7 @@ def test_another_tile_stands_in_for_a_missing_one(keep_only):
     [
         (lambda row, key: True, {"head_dim": 512}, "head_dim is 512.*up to 256"),
         (lambda row, key: key["head_dim_by_16"] == 4, {}, "head_dim is 128.*up to 64"),
-        (lambda row, key: key["kv_dtype"] != 0, {}, r"kv_cache\[0\] is bf16.*fp16 or e4m3"),
+        (lambda row, key: key["kv_dtype"] != 0, {}, r"kv_cache\[0\] is bf16.*fp16, e4m3 or e5m2"),
         (lambda row, key: key["mask"] == 0, {"window_left": 3}, "mask is window.*be causal"),
         (lambda row, key: False, {}, "sm_90.*no GPU"),
     ],

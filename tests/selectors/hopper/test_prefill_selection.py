@@ -98,10 +98,10 @@ def test_every_promised_shape_gets_a_valid_launch(shape, mask, sm_count):
     [
         ({"widths": (272, 128)}, "head_dim is 272.*256"),
         ({"widths": (128, 512)}, "head_dim is 512.*256"),
-        ({"widths": (72, 72)}, "head_dim 72.*80"),
+        ({"widths": (72, 72), "dtypes": (BF16, E5M2)}, "head_dim 72.*80"),
         ({"dtypes": (BF16, FP16)}, "dtype of query is bf16"),
         ({"dtypes": (E4M3, BF16)}, "dtype of query is e4m3"),
-        ({"dtypes": (BF16, E5M2)}, "dtype of query is bf16"),
+        ({"dtypes": (E5M2, BF16)}, "dtype of query is e5m2"),
         ({"dtypes": (torch.float32, torch.float32)}, "fp32"),
         ({"out_dtype": E5M2}, "out_dtype"),
         ({"query": empty(500, 8, 132, dtype=BF16)[..., :128]}, "query has.*strides"),
@@ -174,7 +174,18 @@ def test_decode_rows_beside_a_chunk_read_their_keys_once_or_twice(group, max_q_l
     assert params.head_tiles_per_kv_head == (2 if group == 48 else 1)
 
 
-@pytest.mark.parametrize(("tokens", "max_q_len", "ctas"), [(8192, 8185, 1), (8192, 1024, 2)])
-def test_decode_rows_get_no_idle_partner(tokens, max_q_len, ctas):
-    function, call = prefill_call(batch=8, tokens=tokens, max_q_len=max_q_len)
-    assert dry_launch(call, function).cluster[0] == ctas
+@pytest.mark.parametrize(
+    ("tokens", "max_q_len", "page_size", "ctas", "pairs_heads"),
+    [
+        (8192, 8185, 16, 2, 1),
+        (8192, 8185, None, 1, 0),
+        (519, 512, 16, 1, 0),
+        (8192, 1024, None, 2, 0),
+        (512, 64, 16, 2, 1),
+        (768, 96, 16, 1, 0),
+    ],
+)
+def test_no_cta_of_a_pair_is_likely_to_idle(tokens, max_q_len, page_size, ctas, pairs_heads):
+    function, call = prefill_call(batch=8, tokens=tokens, max_q_len=max_q_len, page_size=page_size)
+    launch = dry_launch(call, function)
+    assert (launch.cluster[0], launch.params.pairs_heads) == (ctas, pairs_heads)

@@ -24,8 +24,8 @@ def kernel_of(work):
 @pytest.mark.parametrize(
     ("batch", "q_len", "kernel"),
     [
-        (80, 4, "decode"),
-        (81, 4, "prefill"),
+        (16, 4, "decode"),
+        (17, 4, "prefill"),
         (16, 8, "decode"),
         (17, 8, "prefill"),
         (1, 17, "prefill"),
@@ -35,7 +35,7 @@ def test_every_paged_prefill_entry_point_follows_one_rule(batch, q_len, kernel):
     step = Step(batch, q_len, batch * q_len, width=65)
     for entry_point in (sized_calls.prefill, sized_calls.trtllm_context):
         assert kernel_of(lambda x=entry_point: sized_calls.call(x, Model(), step)) == kernel
-    case = Batch("paged", [(q_len, 40)] * batch, device="cpu")
+    case = Batch("paged", [(q_len, 600)] * batch, device="cpu")
     assert kernel_of(lambda: case.planned().run(*case.tensors)) == kernel
 
 
@@ -43,7 +43,7 @@ def test_every_paged_prefill_entry_point_follows_one_rule(batch, q_len, kernel):
     ("entry_point", "model", "width"),
     [
         (sized_calls.prefill, Model(batch_invariant=True), 65),
-        (sized_calls.prefill, Model(), 64),
+        (sized_calls.prefill, Model(), 32),
         (sized_calls.ragged, Model(), 65),
         (sized_calls.single, Model(), 65),
     ],
@@ -54,9 +54,9 @@ def test_a_short_query_stays_with_the_prefill_kernel(entry_point, model, width):
     assert kernel_of(lambda: sized_calls.call(entry_point, model, step)) == "prefill"
 
 
-@pytest.mark.parametrize(("page_size", "kernel"), [(3072, "prefill"), (3073, "decode")])
-def test_more_rows_go_to_the_decode_kernel_only_over_very_long_pages(page_size, kernel):
-    model, step = Model(page_size=page_size), Step(batch=2, q_len=16, tokens=32, width=1)
+@pytest.mark.parametrize(("batch", "kernel"), [(80, "decode"), (81, "prefill")])
+def test_larger_batches_go_to_the_decode_kernel_if_they_cannot_share(batch, kernel):
+    model, step = Model(page_size=1024), Step(batch, q_len=4, tokens=4 * batch, width=1)
     assert kernel_of(lambda: sized_calls.call(sized_calls.prefill, model, step)) == kernel
 
 
@@ -68,11 +68,12 @@ def test_a_workspace_that_only_prefill_fits_in_is_still_enough(monkeypatch):
     )
 
 
-def test_a_decode_step_that_only_the_prefill_kernel_honours_goes_there():
+@pytest.mark.parametrize(("size", "kernel"), [(16 << 20, "decode"), (256, "prefill")])
+def test_any_workspace_is_enough_for_a_decode_step_with_alibi(size, kernel):
     case = Batch("decode", [(1, 40)] * 3, device="cpu")
-    assert (
-        kernel_of(lambda: case.planned(pos_encoding_mode="ALIBI").run(*case.tensors)) == "prefill"
-    )
+    wrapper = case.planned(pos_encoding_mode="ALIBI")
+    wrapper.reset_workspace_buffer(torch.empty(size, dtype=torch.uint8), torch.empty(0))
+    assert kernel_of(lambda: wrapper.run(*case.tensors)) == kernel
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,7 @@ FEATURES = {
     "causal": False, "draft_mask": _tensor(4, 2), "mask_bits": _tensor(1, 1, 16),
     "mask_offsets": _tensor(4), "prefix_lens": _tensor(4), "item_positions": _tensor(4, 9),
     "window_left": 5, "soft_cap": 30.0, "chunk_size": 64, "alibi": True,
+    "window_right": 3, "alibi_slopes": _tensor(8), "key_ranges": _tensor(4, 2),
     "softmax_stats": _tensor(4, 8, 2), "input_scales": (Scale(_tensor(1)), None, None),
     "kv_scales": (_tensor(1), _tensor(1)), "out_scales": object(), "sage": object(), "pdl": False,
     "batch_invariant": True,
@@ -131,10 +133,14 @@ def test_a_feature_changes_the_launch_or_is_refused_by_name(selector, feature, m
     entry_point = getattr(sized_calls, selector.__name__.rpartition(".")[2])
     kernel_of(lambda: sized_calls.call(entry_point, Model(), Step()))
     (usual,), context = problems, (Device(90, 132), families_for(90)[0].open(90)._index)
+    if feature == "window_right" and feature in selector.HONOURS:
+        usual = usual._replace(causal=False)
+    if feature == "natural_log_lse":
+        usual = usual._replace(lse=FEATURES["lse"])
     changed = usual._replace(**{feature: FEATURES[feature]})
     if feature in selector.HONOURS:
         assert selector.select(changed, *context) != selector.select(usual, *context)
     else:
-        names = f"cannot take ({feature}|its_name|kv_cache_sf|o_sf_scale|sage_attn|return_lse_base)"
+        names = f"cannot take ({feature}|its_name|kv_cache_sf|o_sf_scale|sage_attn)"
         with pytest.raises(UnsupportedProblemError, match=names):
             selector.select(changed, *context)

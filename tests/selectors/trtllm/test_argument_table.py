@@ -86,21 +86,16 @@ def outcome(entry, stage, arguments, arch):
 
     launches += [launch.preparation for launch in launches if launch.preparation]
     planned = tensors_in(wrapper._held) if wrapper else []
-    lse_sum = sum(float(x.sum()) for x in tensors_in(arguments.get("lse")))  # for lse_base
-    return (
-        [lse_sum]
-        + [
-            (
-                x.kernel,
-                x.grid,
-                x.pdl,
-                *fields(x.params),
-                [{**m, "address": 0} for m in x.tensor_maps.values()],
-            )
-            for x in launches
-        ]
-        + [x.tolist() for x in planned]
-    )
+    return [
+        (
+            x.kernel,
+            x.grid,
+            x.pdl,
+            *fields(x.params),
+            [{**m, "address": 0} for m in x.tensor_maps.values()],
+        )
+        for x in launches
+    ] + [x.tolist() for x in planned]
 
 
 def with_exact_sage_scales(company, name, value):

@@ -7,9 +7,16 @@ from typing import Any
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
 from cubin_dispatch.selectors._hopper.decode import MATH_WARPS, fits_twice
+from cubin_dispatch.selectors._hopper.index import head_dim_step
 from tools.bundle.params_header import enumerator
 
 _HEAD_DIMS = (64, 128, 256)
+_QUERY_DTYPES = {  # for each dtype of the cache
+    DType.BF16: (DType.BF16,),
+    DType.FP16: (DType.FP16,),
+    DType.E4M3: (DType.BF16, DType.FP16, DType.E4M3),
+    DType.E5M2: (DType.BF16, DType.FP16),
+}
 
 
 @dataclass(frozen=True)
@@ -55,10 +62,10 @@ class DecodeVariant:
         }
 
     def index_rows(self) -> Iterator[dict[str, Any]]:
-        is_fp8 = self.kv_dtype == DType.E4M3
+        step = head_dim_step(self.kv_dtype)
         narrower = max((dim for dim in _HEAD_DIMS if dim < self.head_dim), default=0)
-        for q_dtype in (DType.BF16, DType.FP16, DType.E4M3) if is_fp8 else (self.kv_dtype,):
-            for mask in (Mask.CAUSAL, Mask.WINDOW, Mask.DRAFT):
+        for q_dtype in _QUERY_DTYPES[self.kv_dtype]:
+            for mask in (Mask.CAUSAL, Mask.WINDOW, Mask.NONE, Mask.DRAFT):
                 key = KEY.pack(
                     phase=Phase.DECODE,
                     mask=mask,
@@ -78,7 +85,7 @@ class DecodeVariant:
                     "key": key,
                     "q_dtypes": [str(q_dtype)],
                     "kv_dtype": str(self.kv_dtype),
-                    "head_dims": list(range(narrower + 16, self.head_dim + 1, 16)),
+                    "head_dims": list(range(narrower + step, self.head_dim + 1, step)),
                     "threads": 32 * (MATH_WARPS + 1),
                     "shared_bytes": self.shared_bytes,
                 }
@@ -86,7 +93,7 @@ class DecodeVariant:
 
 DECODE_VARIANTS = [
     DecodeVariant(kv_dtype, head_dim, warp_rows)
-    for kv_dtype in (DType.BF16, DType.FP16, DType.E4M3)
+    for kv_dtype in _QUERY_DTYPES
     for head_dim in _HEAD_DIMS
     for warp_rows in (8, 16)
 ]

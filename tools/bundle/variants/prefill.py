@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
+from cubin_dispatch.selectors._hopper.index import head_dim_step
 from tools.bundle.params_header import enumerator
 
 _CTA_SHARED_BYTES = 227 << 10
 _STAGES = 2  # a third gained nothing
 _WIDEST_TOTALS = 128  # shared memory has no room for more columns in float32
 _SPAN_KEYS = 1152  # a V with a mean loses up to 1.8%; at 768 keys 1.1%, for 3% more time
-# The widths of Q and K and of V, and the narrowest head dim that comes to them.
-_WIDTHS = {(64, 64): 16, (128, 128): 80, (192, 128): 144, (256, 256): 144}
+# The widths of Q and K and of V, and the widest head dim that does not come to them.
+_WIDTHS = {(64, 64): 0, (128, 128): 64, (192, 128): 128, (256, 256): 128}
 _DTYPE_PAIRS = (
     (DType.BF16, DType.BF16),
     (DType.FP16, DType.FP16),
@@ -59,7 +61,7 @@ class PrefillVariant:
 
     @property
     def has_wideners(self) -> bool:
-        """The loaders have no time to widen both K and V, so a warpgroup does, if registers allow."""
+        """The loaders are too slow to widen K and V, so a warpgroup does, if registers allow."""
         has_room = self.value_dim <= 128 and not self.has_custom_mask
         return has_room and self.q_dtype.itemsize > self.kv_dtype.itemsize
 
@@ -138,15 +140,19 @@ class PrefillVariant:
         }
 
     def index_rows(self) -> Iterator[dict[str, Any]]:
-        narrowest = _WIDTHS[self.head_dim, self.value_dim]
+        step = head_dim_step(self.kv_dtype)
+        narrowest = _WIDTHS[self.head_dim, self.value_dim] + step
         usual_masks = (Mask.CAUSAL, Mask.WINDOW, Mask.NONE, Mask.CHUNKED)
-        for mask in (Mask.CUSTOM,) if self.has_custom_mask else usual_masks:
+        masks = (Mask.CUSTOM,) if self.has_custom_mask else usual_masks
+        # Only the widening differs between the 8-bit types, so one cubin has both.
+        is_mixed = self.q_dtype != self.kv_dtype
+        for kv_dtype, mask in product((self.kv_dtype, *[DType.E5M2] * is_mixed), masks):
             key = KEY.pack(
                 phase=Phase.PREFILL,
                 mask=mask,
                 tokens_per_page_log2=DYNAMIC_PAGE,
                 q_dtype=self.q_dtype,
-                kv_dtype=self.kv_dtype,
+                kv_dtype=kv_dtype,
                 head_dim_by_16=self.head_dim // 16,
                 value_dim_by_16=self.value_dim // 16,
                 tile_q_by_8=self.tile_rows // 8,
@@ -159,8 +165,8 @@ class PrefillVariant:
                 "arch": "sm_90a",
                 "key": key,
                 "q_dtypes": [str(self.q_dtype)],
-                "kv_dtype": str(self.kv_dtype),
-                "head_dims": list(range(narrowest, self.head_dim + 1, 16)),
+                "kv_dtype": str(kv_dtype),
+                "head_dims": list(range(narrowest, self.head_dim + 1, step)),
                 "threads": 128 + 2 * self.tile_rows + 128 * self.has_wideners,
                 "shared_bytes": self.shared_bytes,
             }

@@ -52,8 +52,8 @@ __device__ inline void multiply_keys(Logits& logits, const Query& query, uint32_
     for (int block = 0; block < kKeyBlocks; ++block) {
       const uint4 m = load_matrices(matrix_address(k_slice, block, step * 32));
       if constexpr (kKvIsFp8) {
-        const uint2 x = widen_e4m3(m.x), y = widen_e4m3(m.y);
-        const uint2 z = widen_e4m3(m.z), w = widen_e4m3(m.w);
+        const uint2 x = widen<kKvType>(m.x), y = widen<kKvType>(m.y);
+        const uint2 z = widen<kKvType>(m.z), w = widen<kKvType>(m.w);
         multiply(block, 2 * step, {x.x, y.x, x.y, y.y});
         multiply(block, 2 * step + 1, {z.x, w.x, z.y, w.y});
       } else {
@@ -79,6 +79,24 @@ __device__ inline void for_each_logit(Logits& logits, Visit visit) {
     const int rows = i / (kKeyBlocks * 4), block = i / 4 % kKeyBlocks, e = i % 4;
     visit(logits[rows][block][e], rows, e % 2, block * 16 + e / 2 * 8 + lane_index() / 4);
   }
+}
+
+__device__ inline void add_alibi(const Params& p, const WarpAssignment& assigned,
+                                 const Request& request, int first_key, Logits& logits) {
+  const QueryRow mine(p, assigned, threadIdx.x % kWarpRows);
+  const int num_heads = (gridDim.y << p.heads_per_cta_log2) * p.group_size;
+  const float slope = alibi_slope_log2(p, mine.head, num_heads);
+  const float distance = first_key - request.position_of(mine.token);
+  float slopes[kRowBlocks][2], distances[kRowBlocks][2];
+#pragma unroll
+  for (int row = 0; row < 2 * kRowBlocks; ++row) {
+    const int lane = row / 2 * 8 + threadIdx.x % 4 * 2 + row % 2;
+    slopes[row / 2][row % 2] = __shfl_sync(kAllLanes, slope, lane);
+    distances[row / 2][row % 2] = __shfl_sync(kAllLanes, distance, lane);
+  }
+  for_each_logit(logits, [&](float& logit, int rows, int i, int key) {
+    logit = fmaf(slopes[rows][i], distances[rows][i] + key, logit);
+  });
 }
 
 // Turns logits into weights relative to the running maximum.
@@ -144,8 +162,10 @@ __device__ inline void multiply_values(Accumulator& acc, const Logits& weights, 
       m = {m.x & keep_early, m.y & keep_late, m.z & keep_early, m.w & keep_late};
       if constexpr (kKvIsFp8) {
         // A register holds two keys by two columns; mma wants each column's keys side by side.
-        const auto widen = [](uint32_t four) { return widen_e4m3(__byte_perm(four, 0, 0x3120)); };
-        const uint2 x = widen(m.x), y = widen(m.y), z = widen(m.z), w = widen(m.w);
+        const auto split = [](uint32_t four) {
+          return widen<kKvType>(__byte_perm(four, 0, 0x3120));
+        };
+        const uint2 x = split(m.x), y = split(m.y), z = split(m.z), w = split(m.w);
         multiply(2 * step, {x.x, x.y, y.x, y.y});
         multiply(2 * step + 1, {z.x, z.y, w.x, w.y});
       } else {
@@ -169,6 +189,7 @@ __device__ inline void attend_slice(const Params& p, const WarpAssignment& assig
     for_each_logit(logits,
                    [&](float& logit, int, int, int) { logit = cap_logit(logit, cap, inverse); });
   }
+  if (p.alibi) add_alibi(p, assigned, request, first_key, logits);
   if (!keys_seen_by_all(p, request).covers(first_key, kSliceTokens)) {
     // One lane works out each row's mask, so nothing is held in registers for this rare case.
     const int token = min(QueryRow(p, assigned, threadIdx.x % kWarpRows).token, request.q_len - 1);

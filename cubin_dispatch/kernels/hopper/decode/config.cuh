@@ -18,9 +18,9 @@ constexpr int kStages = KV_STAGES;
 constexpr int kRegisters = REGISTERS;
 constexpr int kSharedBytes = SHARED_BYTES;
 
-constexpr bool kKvIsFp8 = kKvType == DType::kE4m3;
+constexpr bool kKvIsFp8 = element_bytes(kKvType) == 1;
 constexpr int kKvElementBytes = kKvIsFp8 ? 1 : 2;
-// One instruction widens two e4m3 values to fp16; bf16 would take four.
+// One instruction widens two 8-bit values to fp16; bf16 would take four.
 constexpr DType kMathType = kKvIsFp8 ? DType::kFp16 : kKvType;
 
 constexpr int kMathWarpsLog2 = 2, kMathWarps = 1 << kMathWarpsLog2;

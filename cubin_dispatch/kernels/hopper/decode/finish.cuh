@@ -81,11 +81,13 @@ __device__ inline void drain_rows(const Params& p, Exchange& exchange,
     if (rows == 0 && first == assigned.key_split * 32) Scratch(p).await(work.num_helpers);
     const int theirs = work.first_record + work.num_chunks, count = work.later_records;
     if (!p.chunk_tiles) {
-      Scratch(p).merge_into<kMergeBatch, kRowLanes>(total, theirs, count, record_row, column, is_live);
+      Scratch(p).merge_into<kMergeBatch, kRowLanes>(total, theirs, count, record_row, column,
+                                                    is_live);
     } else if (is_live) {
       Scratch(p).append_to<kAppendBatch>(total, theirs, count, record_row, column);
     }
-    if (is_live) write_output(p, work.request.q_start + at.token, at.head, column, total, out_scale);
+    if (is_live)
+      write_output(p, work.request.q_start + at.token, at.head, column, total, out_scale);
   }
 }
 

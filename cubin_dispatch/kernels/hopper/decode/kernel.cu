@@ -14,7 +14,6 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
   RingCursor<kStages> ring{smem.stage_barriers};
   wait_for_previous_grid();
   if (threadIdx.x == 0 && gridDim.x > 1) Scratch(p).retract();
-  const float scale_log2 = logit_scale_of_kv_head(p, assigned.kv_head);
   const float out_scale = out_scale_of_kv_head(p, assigned.kv_head);
 
   for (int chunk = 0;;) {
@@ -23,7 +22,7 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
     const Request request = work.request;
     if (request.index < 0) return;
 
-    const Query query(p, assigned, request, scale_log2);
+    const Query query(p, assigned, request, logit_scale_of_kv_head(p, assigned.kv_head));
     const bool has_rows = assigned.first_row < request.q_len * p.group_size;
     const int num_slices = has_rows ? assigned.num_slices : 0;
     Accumulator acc;

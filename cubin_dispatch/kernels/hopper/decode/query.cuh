@@ -36,7 +36,7 @@ struct Query {
   }
 
  private:
-  // ldmatrix hands a thread four consecutive e4m3 values of K, where mma expects two and two.
+  // ldmatrix hands a thread four consecutive 8-bit values of K, where mma expects two and two.
   // A dot product does not care, as long as Q is dealt out the same way.
   template <class Pair>
   __device__ static void load_row(uint2 (&row)[kDimBlocks], const Pair* pairs, int width) {
@@ -44,8 +44,9 @@ struct Query {
 #pragma unroll
     for (int block = 0; block < kDimBlocks; ++block) {
       row[block] = {0, 0};
-      if (block * 16 < width)
-        row[block] = {pairs[block * 8], pairs[block * 8 + (kKvIsFp8 ? 1 : 4)]};
+      if (block * 16 < width) row[block].x = pairs[block * 8];
+      // A 16-bit row may end in the middle of a block.
+      if (block * 16 + 8 < width) row[block].y = pairs[block * 8 + (kKvIsFp8 ? 1 : 4)];
     }
   }
 

@@ -1,4 +1,4 @@
-// Merges attention results over disjoint sets of keys, by their base-2 LSEs.
+// Merges attention results over disjoint sets of keys, by their LSEs.
 // Bound by memory bandwidth. A few neighbouring lanes take one head of one token.
 // The result may overwrite the first part.
 #include "common/softmax.cuh"
@@ -16,8 +16,8 @@ struct Part {
   float4 pairs;  // as loaded: each word holds two values
 };
 
-__device__ Part load_part(const uint8_t* values, const float* lse) {
-  return {__int_as_float(load_coherent(reinterpret_cast<const int32_t*>(lse))),
+__device__ Part load_part(const Params& p, const uint8_t* values, const float* lse) {
+  return {__int_as_float(load_coherent(reinterpret_cast<const int32_t*>(lse))) * p.inverse_lse_unit,
           load_coherent(reinterpret_cast<const float4*>(values))};
 }
 
@@ -49,13 +49,14 @@ __device__ Merged merge_columns(const Params& p, int token, int head, int column
   Merged merged;
   if (p.num_parts == 0) return merged;
   const Part first =
-      load_part(p.first + token * p.first_token_bytes + head * p.first_head_bytes + 2 * column,
+      load_part(p, p.first + token * p.first_token_bytes + head * p.first_head_bytes + 2 * column,
                 p.first_lse + token * p.first_lse_token_stride + head * p.first_lse_head_stride);
   const uint8_t* values =
       p.rest + token * p.rest_token_bytes + head * p.rest_head_bytes + 2 * column;
   const float* lse = p.rest_lse + token * p.rest_lse_token_stride + head * p.rest_lse_head_stride;
   for (int part = 0; part < p.num_parts - 1; ++part) {
-    merged.add(load_part(values + part * p.rest_part_bytes, lse + part * p.rest_lse_part_stride));
+    merged.add(
+        load_part(p, values + part * p.rest_part_bytes, lse + part * p.rest_lse_part_stride));
   }
   merged.add(first);  // last, so that its load overlaps the others
   return merged;
@@ -74,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Merged merged = merge_columns(p, token, head, column);
     const int64_t element = token * p.out_token_stride + head * p.out_head_stride + column;
     static_cast<uint4*>(p.out)[element / kLaneColumns] = merged.packed();
-    lse = merged.low.lse();
+    lse = merged.low.lse() * p.lse_unit;
   }
   __syncwarp();  // every lane has read the LSE that this may overwrite
   if (is_merged && lane == 0) p.lse[token * p.lse_token_stride + head * p.lse_head_stride] = lse;

@@ -1,6 +1,7 @@
 // Where a query row's results go.
 #pragma once
 #include "common/fp16_unit.cuh"
+#include "common/scales.cuh"
 #include "hopper/mla/partials.cuh"
 
 namespace mla {
@@ -35,10 +36,10 @@ __device__ inline float finish_row(const Params& p, const Request& request, int 
                                    float sum, bool writes_lse) {
   const QueryRow at(p, row);
   Partial total = {max, sum, {1}};
-  if (p.sinks) total.add_sink(p.sinks[at.head]);
+  if (p.sinks) total.add_sink(sink_of(p, at.head));
   if (p.lse && writes_lse) {
     const int token = request.q_start + at.token;
-    p.lse[token * p.lse_token_stride + at.head * p.lse_head_stride] = total.lse();
+    p.lse[token * p.lse_token_stride + at.head * p.lse_head_stride] = total.lse() * p.lse_unit;
   }
   return total.normalised(read_scale(p.out_scale, p.out_scale_tensor)).x;
 }

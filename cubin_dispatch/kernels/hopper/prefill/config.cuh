@@ -78,7 +78,7 @@ union WarpOutput {
 
 // Some tokens of one request, times some query heads of one KV head. Rows count heads first.
 // The two CTAs of a cluster have neighbouring tokens and the same keys, and each loads half of
-// those.
+// those. A thin tile has too few tokens for that, so they may have neighbouring heads instead.
 struct WorkTile {
   int request;  // negative: there is no more work
   int first_token, num_tokens, first_position;
@@ -89,6 +89,7 @@ struct WorkTile {
   int first_key, num_tiles;
   float logit_scale, out_scale;
   int corrupt;
+  int sharers;       // the CTAs that share the loads of its keys
   int is_streamed;   // no other work tile reads its keys
   int is_group;      // then first_token is a place in the token list
   int first_record;  // negative: the tile has all its tokens' keys, and writes the output
@@ -146,7 +147,7 @@ struct Cuts {
 
 // How this launch divides its work: see plan.cuh.
 struct Plan : Cuts {
-  int thin_share;         // the clusters for which the densities were chosen
+  int thin_share;  // the clusters for which the densities were chosen
   Tally tally;
 };
 
@@ -174,6 +175,7 @@ struct Shared {
   Barrier wants_work;  // the cluster's loaders tell its first CTA that they are nearly through
   Barrier has_work_index;
   int work_index;
+  int thin_clusters;  // the dispatcher has no register for it
   RingBarriers<kQueuedWork> work_barriers;
   RingBarriers<kQueryStages> query_barriers;
   RingBarriers<kStages> key_barriers, value_barriers;

@@ -1,5 +1,5 @@
-// Masks that come as tensors: a bit for each query token and key, and the items of multi-item
-// scoring. They narrow what the other masks leave.
+// Masks that come as tensors: a bit for each query token and key, a range of keys for each token,
+// and the items of multi-item scoring. They narrow what the other masks leave.
 #pragma once
 #include "hopper/prefill/config.cuh"
 
@@ -39,6 +39,11 @@ __device__ inline bool is_in_item(const WorkTile& work, int position) {
   return position >= work.prefix_len && position < work.live.end;
 }
 
+__device__ inline KeyRange key_range_of(const Params& p, const WorkTile& work, int token) {
+  const int32_t* pair = p.key_ranges + (work.first_token + token) * p.ranges_token_stride;
+  return {max(pair[0], 0), max(pair[1], 0)};
+}
+
 // Rows need not start on a byte. Bits past the mask's end repeat its last byte.
 __device__ inline uint32_t read_32_bits(const Params& p, uint64_t first_bit) {
   const uint64_t last = p.mask_bytes - 1, first = min(first_bit / 8, last);
@@ -59,6 +64,10 @@ __device__ inline uint32_t custom_mask_bits(const Params& p, const WorkTile& wor
   if (p.prefix_lens && is_in_item(work, position)) {
     bits &= low_bits(work.prefix_len - first_key) |
             ~low_bits(item_start(p, work, position) - first_key);
+  }
+  if (p.key_ranges && token < work.num_tokens) {
+    const KeyRange range = key_range_of(p, work, token);
+    bits &= low_bits(range.end - first_key) & ~low_bits(range.begin - first_key);
   }
   return bits;
 }

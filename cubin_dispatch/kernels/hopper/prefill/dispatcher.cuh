@@ -28,15 +28,16 @@ class WorkSource {
       await_opening();
     }
     barrier_wait(smem.has_plan, 0);
-    thin_clusters = thin_clusters_of(p, smem.plan);
+    if (lane_index() == 0) smem.thin_clusters = thin_clusters_of(p, smem.plan);
+    __syncwarp();
     if (fetches_first()) return fetch_for_cluster();
-    const int index = cluster_index() - (own_kind() == kThin ? 0 : thin_clusters);
+    const int index = cluster_index() - (own_kind() == kThin ? 0 : smem.thin_clusters);
     return index < smem.plan.tally.loads[own_kind()].tiles ? index * kKinds + own_kind() : kNoWork;
   }
 
   // Whether the first work is what WorkOrder::kGuess finds.
   __device__ bool starts_as_guessed() const {
-    const bool follows_all_thin = thin_clusters == smem.plan.tally.loads[kThin].tiles;
+    const bool follows_all_thin = smem.thin_clusters == smem.plan.tally.loads[kThin].tiles;
     return !fetches_first() && (own_kind() == kThin || follows_all_thin);
   }
 
@@ -56,11 +57,10 @@ class WorkSource {
  private:
   const Params& p;
   Shared& smem;
-  int thin_clusters = 0;
   uint32_t fetches = 0;
   int kinds_spent = -1;  // until the counters are open
 
-  __device__ int own_kind() const { return cluster_index() < thin_clusters ? kThin : kFull; }
+  __device__ int own_kind() const { return cluster_index() < smem.thin_clusters ? kThin : kFull; }
 
   __device__ void await_opening() {
     if (kinds_spent < 0 && lane_index() == 0) WorkCounter(p).await_opening();
@@ -72,7 +72,7 @@ class WorkSource {
 #pragma unroll 1
     for (; kinds_spent < kKinds; ++kinds_spent) {
       const int kind = own_kind() ^ kinds_spent, tiles = smem.plan.tally.loads[kind].tiles;
-      const int clusters = kind == kThin ? thin_clusters : num_clusters() - thin_clusters;
+      const int clusters = kind == kThin ? smem.thin_clusters : num_clusters() - smem.thin_clusters;
       const int dealt = fetches_first() ? 0 : clusters;
       if (dealt >= tiles) continue;
       const int index = dealt + WorkCounter(p).fetch(kind);

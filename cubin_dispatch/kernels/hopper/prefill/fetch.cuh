@@ -20,7 +20,7 @@ __device__ inline bool gathers_values(const Params& p, KeyRange live, int first_
 struct Source {
   const int32_t* table;  // meaningless without pages
   KeyRange live;
-  int kv_start, kv_head;
+  int kv_start, kv_head, sharers;
   uint64_t l2_policy;  // keys that are read once make way for those that are not
   int* corrupt;
 
@@ -29,6 +29,7 @@ struct Source {
         live{uniform(work.live.begin), uniform(work.live.end)},
         kv_start(uniform(work.kv_start)),
         kv_head(uniform(work.kv_head)),
+        sharers(uniform(work.sharers)),
         l2_policy(uniform(work.is_streamed) ? l2_evict_first_policy() : l2_evict_normal_policy()),
         corrupt(&work.corrupt) {}
 };
@@ -67,7 +68,7 @@ class Fetch {
       const uint32_t to = shared_address(tile.bytes[panel][row]);
       const TensorMap& map = kIsValue ? p.v_map : p.k_map;
       const int4 at = {panel * Tile::kPanelBytes / kKvBytes, slot, from.kv_head, page};
-      if (cluster_size() == 2) {
+      if (from.sharers == 2) {
         tma_load_for_pair(to, map, at, full);
       } else {
         tma_load(to, map, at, full, from.l2_policy);
@@ -98,7 +99,7 @@ class Fetch {
     if (static_cast<uint32_t>(page) >= p.num_pages) *from.corrupt = 1;
     __syncwarp();
     if (lane_index() == 0) arrive_for_tma(ring.full(), leads() ? sizeof(tile.bytes) : 0);
-    if (row < kTileKeys && (box & (cluster_size() - 1)) == cluster_rank()) {
+    if (row < kTileKeys && ((box ^ cluster_rank()) & (from.sharers - 1)) == 0) {
       load_box(tile, row, slot, page, ring.full());
     }
     __syncwarp();

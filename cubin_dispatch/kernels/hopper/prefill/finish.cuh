@@ -99,9 +99,9 @@ __device__ inline float conclude_row(const Params& p, const WorkTile& work, cons
   const QueryRow row(p, work, tile_row(math_warp, half));
   const int token = work.first_token + row.token;
   const bool writes = row.token < work.num_tokens && lane_index() % 4 == 0;
-  if (p.sinks) total.add_sink(p.sinks[row.head]);
+  if (p.sinks) total.add_sink(sink_of(p, row.head));
   if (p.lse && writes)
-    p.lse[token * p.lse_token_stride + row.head * p.lse_head_stride] = total.lse();
+    p.lse[token * p.lse_token_stride + row.head * p.lse_head_stride] = total.lse() * p.lse_unit;
   if (p.softmax_stats && writes) {
     // FMHAv2's pair: the largest product (or capped logit) over sqrt(width), and the sum against
     // it.

@@ -21,9 +21,31 @@ __device__ inline KeyRange keys_of_earlier_items(const Params& p, const WorkTile
     const int position = work.first_position + token;
     if (is_in_item(work, position)) earliest = min(earliest, item_start(p, work, position));
     // Without causality, the prefix's own tokens see every item.
-    if (!is_in_item(work, position) && !p.causal) earliest = 0;
+    if (!is_in_item(work, position) && p.window_right) earliest = 0;
   }
   return {work.prefix_len, __reduce_min_sync(kAllLanes, earliest)};
+}
+
+// Holds every token's range.
+__device__ inline KeyRange keys_in_ranges(const Params& p, const WorkTile& work) {
+  if (!p.key_ranges) return {0, work.live.end};
+  const KeyRange tokens = tokens_of_cluster(p, work);
+  KeyRange all = {work.live.end, 0};
+#pragma unroll 1
+  for (int token = tokens.begin + lane_index(); token < tokens.end; token += 32) {
+    const KeyRange one = key_range_of(p, work, token);
+    if (one.begin < one.end) all = {min(all.begin, one.begin), max(all.end, one.end)};
+  }
+  return {__reduce_min_sync(kAllLanes, all.begin), __reduce_max_sync(kAllLanes, all.end)};
+}
+
+// Leaves out the tiles at either end that no range reaches.
+__device__ inline void trim_to_ranges(const Params& p, const WorkTile& work, int& start,
+                                      int& tiles) {
+  const KeyRange seen = keys_in_ranges(p, work);
+  const int before = max(seen.begin - start, 0) / kTileKeys;
+  tiles = min(tiles, (min(seen.end, work.live.end) - start + kTileKeys - 1) / kTileKeys) - before;
+  start += before * kTileKeys;
 }
 
 // Whole words are faster to read than bytes. A row whose words leave the mask counts as set.
@@ -43,7 +65,7 @@ __device__ inline uint32_t any_of_tile(const Params& p, int64_t first_bit) {
 
 // The last tokens come first, since they see the most under any mask that resembles a causal one.
 __device__ inline bool has_set_bit(const Params& p, const WorkTile& work, int first_key) {
-  constexpr int kRowsInFlight = 4;
+  constexpr int kRowsInFlight = kFeederRegisters > 56 ? 4 : 2;
   const KeyRange tokens = tokens_of_cluster(p, work);
   uint32_t any = 0;
 #pragma unroll 1
@@ -60,9 +82,11 @@ __device__ inline bool has_set_bit(const Params& p, const WorkTile& work, int fi
 // Sets the work's first and last key, its tiles and its skips. Blocks go from the last to the
 // first.
 __device__ inline void skip_hidden_tiles(const Params& p, WorkTile& work) {
-  const int tiles = work.num_tiles, start = work.first_key;
+  int tiles = work.num_tiles, start = work.first_key;
   if (tiles == 0) return;
-  const int shift = 32 - __clz((tiles - 1) / kMaskBlocks), blocks = (tiles - 1 >> shift) + 1;
+  trim_to_ranges(p, work, start, tiles);
+  tiles = max(tiles, 0);
+  const int shift = 32 - __clz(max(tiles - 1, 0) / kMaskBlocks), blocks = (tiles - 1 >> shift) + 1;
   const KeyRange earlier_items = keys_of_earlier_items(p, work);
   int next_seen = blocks, last_tile = 0, seen_tiles = 0;
 #pragma unroll 1

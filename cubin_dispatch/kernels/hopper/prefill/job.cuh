@@ -77,16 +77,23 @@ struct Job {
     return query.length <= 64 && query.length * p.heads_per_tile <= 64 ? kThin : kFull;
   }
 
+  __device__ bool pairs_heads(const Params& p) const { return p.pairs_heads && kind(p) == kThin; }
+
+  // Before its keys are cut.
+  __device__ int work_tiles(const Params& p) const {
+    return token_tiles(p) * (p.head_tiles >> pairs_heads(p));
+  }
+
   // The key tiles of its longest work tile, near enough.
   __device__ int most_tiles(const Params& p) const {
     const int reach = min(p.window_left, p.chunk_mask ? -p.chunk_mask : p.window_left);
     const int seen = keys.length - max(live(p).begin, shared_keys);
-    const int most = p.causal ? min(seen, reach + static_cast<int>(cluster_tokens(p))) : seen;
-    return (most + kTileKeys - 1) / static_cast<uint32_t>(kTileKeys);
+    const uint32_t most = min(max(seen, 0), cluster_tokens(p) + reach + p.window_right);
+    return (most + kTileKeys - 1) / kTileKeys;
   }
 
   __device__ int mean_tiles(const Params& p) const {
-    const int diagonal = p.causal && !is_group ? query.length / 2 : 0;
+    const int diagonal = p.window_right < query.length && !is_group ? query.length / 2 : 0;
     return min(most_tiles(p), max(keys.length - diagonal, 0) / kTileKeys + 1);
   }
 

@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   } else if (kHasWideners && warp >= 4 + kMathWarps) {
     shrink_registers_to<kWidenerRegisters>();
-    run_widener(smem, warp % 4);
+    run_widener(p, smem, warp % 4);
   } else {
     grow_registers_to<kMathRegisters>();
     run_math(p, smem);

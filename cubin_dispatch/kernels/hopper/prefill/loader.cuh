@@ -20,7 +20,7 @@ class Feed {
       } else {
         Fetch<RawKeyTile, false>(p, source, warp)(first_key, smem.raw_keys(), landing);
       }
-      flush();
+      flush(p);
       has_pending = true;
     } else if constexpr (kIsValue) {
       const auto ring = cursor_at(smem.value_barriers, pushed);
@@ -32,9 +32,9 @@ class Feed {
     ++pushed;
   }
 
-  __device__ void flush() {
+  __device__ void flush(const Params& p) {
     if constexpr (kRewrites && !kHasWideners) {
-      if (has_pending) rewrite_tile<kIsValue>(smem, pushed - 1, warp);
+      if (has_pending) rewrite_tile<kIsValue>(p, smem, pushed - 1, warp);
       has_pending = false;
     }
   }
@@ -66,8 +66,8 @@ __device__ inline void run_loader(const Params& p, Shared& smem, int warp) {
       if (warp == 0 && lane_index() == 0) barrier_arrive_at(0, smem.wants_work);
     };
     if (num_tiles == 0) {
-      keys.flush();
-      values.flush();
+      keys.flush(p);
+      values.flush(p);
       if (uniform(work.request) < 0) break;
       ask_for_work();
     }

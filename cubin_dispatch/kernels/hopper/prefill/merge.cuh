@@ -97,7 +97,8 @@ __device__ inline void merge_records(const Params& p, const Plan& plan, int math
   const uint32_t tokens = __reduce_add_sync(kAllLanes, plan.tally.window_tokens[lane_index()]);
   const uint32_t warps = kMathWarps * gridDim.x;
   const bool has_few_rows = tokens * num_heads(p) * kManyLanes <= 2 * 32 * warps;
-  const uint32_t units_of_token = (num_heads(p) * (has_few_rows ? kManyLanes : kFewLanes) + 31) / 32;
+  const uint32_t units_of_token =
+      (num_heads(p) * (has_few_rows ? kManyLanes : kFewLanes) + 31) / 32;
   const uint32_t units = units_of_token * tokens, each = (units + warps - 1) / warps;
   const uint32_t first = (math_warp * gridDim.x + blockIdx.x) * each;
   if (first >= units) return sync_mergers();

@@ -36,7 +36,7 @@ class WorkOrder {
         const Job job(p, cuts, window * 32 + lane_index());
         const int splits = job.splits(p, cuts);
         const uint32_t its_class = job.class_bit(p, splits);
-        const int its_work = job.token_tiles(p) * p.head_tiles * splits;
+        const int its_work = job.work_tiles(p) * splits;
         if (guesses) {
           classes &= __reduce_or_sync(kAllLanes, its_class);
           if (!classes) break;
@@ -46,8 +46,12 @@ class WorkOrder {
         const int end = passed + inclusive_sum(amount);
         const bool holds = end - amount <= work_index && work_index < end;
         if (__any_sync(kAllLanes, holds)) {
-          const int record = guesses ? -1 : record_of(plan, job, splits);
-          if (holds) describe(cuts, job, splits, record, work_index - (end - amount), work);
+          const int records = job.own_records(splits);
+          if (holds) describe(cuts, job, splits, work_index - (end - amount), work);
+          if (__any_sync(kAllLanes, holds && records > 0)) {
+            const int first = first_record(plan, window, records);
+            if (holds) work.first_record += first;
+          }
           if (guesses) classes = 0;
           return true;
         }
@@ -68,24 +72,39 @@ class WorkOrder {
   uint32_t window = 0;   // of the 32 jobs that the lanes look at
   int passed = 0;        // work before them
 
-  // Of the job's first token and first piece; negative if it writes the output itself.
-  __device__ int record_of(const Plan& plan, const Job& job, int splits) const {
-    if (plan.tally.pieces == 0) return -1;
-    const int own = job.own_records(splits), first = first_record(plan, window, own);
-    return job.is_group ? job.query.start : own > 0 ? first : -1;
+  // What all work tiles of a job have in common.
+  __device__ void describe_job(const Job& job, WorkTile& work) const {
+    work.request = job.request;
+    work.kv_start = job.keys.start;
+    work.live = job.live(p);
+    work.is_group = job.is_group;
+    work.sharers = job.pairs_heads(p) ? 1 : cluster_size();
+    bool is_corrupt = job.corrupt;
+    if (p.q_offsets && !job.is_group) {
+      is_corrupt |= is_cut_short(p, job.query.start, p.q_offsets[job.request + 1]);
+    }
+    if (p.page_offsets) {
+      const Entries entries(p, job.request);
+      work.kv_start = entries.first;
+      is_corrupt |= job.keys.length > int64_t{entries.count} * p.tokens_per_page;
+    }
+    work.corrupt = is_corrupt;
   }
 
-  __device__ void describe(const Cuts& cuts, const Job& job, uint32_t splits, int record, uint32_t index,
+  __device__ void describe(const Cuts& cuts, const Job& job, uint32_t splits, uint32_t index,
                            WorkTile& work) const {
+    describe_job(job, work);
     const KeyRange live = job.live(p);
     const uint32_t head_tile_work = job.token_tiles(p) * splits;
     const int heads_in_l2 = max(p.l2_keys / static_cast<uint32_t>(live.end - live.begin + 1), 1u);
-    const uint32_t section_kv_heads = min(0x80000000u >> __clz(heads_in_l2), p.head_tiles);
-    const uint32_t section = min(section_kv_heads * p.head_tiles_per_kv_head, p.head_tiles);
+    const uint32_t head_tiles = p.head_tiles >> job.pairs_heads(p);
+    const uint32_t section_kv_heads = min(0x80000000u >> __clz(heads_in_l2), head_tiles);
+    const uint32_t section = min(section_kv_heads * p.head_tiles_per_kv_head, head_tiles);
     const uint32_t section_start = index / (section * head_tile_work) * section;
-    const uint32_t width = min(section, p.head_tiles - section_start);
+    const uint32_t width = min(section, head_tiles - section_start);
     index -= section_start * head_tile_work;
-    const uint32_t head_tile = section_start + index % width;
+    uint32_t head_tile = section_start + index % width;
+    if (job.pairs_heads(p)) head_tile = 2 * head_tile + cluster_rank();
     const uint32_t from_last = head_tile_work - 1 - index / width, split = from_last % splits;
     const int cluster_begin = from_last / splits * cluster_tokens(p);
     const int cluster_end =
@@ -99,37 +118,26 @@ class WorkOrder {
     const uint32_t tiles =
         needed.end > needed.begin ? (needed.end - first_key - 1) / kTileKeys + 1 : 0;
     const uint32_t each = tiles / splits, longer = tiles - each * splits;
-    const int token = cluster_begin + cluster_rank() * p.tokens_per_tile;
+    const int token = cluster_begin + (job.pairs_heads(p) ? 0 : cluster_rank() * p.tokens_per_tile);
     const int num_tokens = min(cluster_end - token, static_cast<int>(p.tokens_per_tile));
     const int kv_head = head_tile / p.head_tiles_per_kv_head;
-    work.request = job.request;
     work.first_token = job.query.start + token;
     work.num_tokens = num_tokens;
     work.first_position = job.position_of(token);
     work.first_head = head_tile * p.heads_per_tile;
     work.kv_head = kv_head;
-    work.kv_start = job.keys.start;
-    work.live = live;
     work.plain = {seen_from(token + num_tokens - 1).begin, seen_from(token).end};
     work.first_key = first_key + (split * each + min(split, longer)) * kTileKeys;
-    work.num_tiles = each + (split < longer);
+    work.num_tiles = work.corrupt ? 0 : each + (split < longer);
     work.is_streamed = head_tile_work == splits && p.head_tiles_per_kv_head == 1 &&
                        (cuts.keys_seen_twice == 0 || cuts.num_groups > 0);
-    work.is_group = job.is_group;
-    const int piece_records = job.is_group ? cuts.shared_tokens : job.query.length;
-    work.first_record = record < 0 ? -1 : record + static_cast<int>(split) * piece_records + token;
+    const int piece = split;
+    // A request's count from its own first, which takes the whole warp to find.
+    work.first_record = job.is_group ? job.query.start + piece * cuts.shared_tokens + token
+                        : job.own_records(splits) ? piece * job.query.length + token
+                                                  : -1;
     work.logit_scale = logit_scale_of_kv_head(p, kv_head);
     work.out_scale = out_scale_of_kv_head(p, kv_head);
-    work.corrupt = job.corrupt;
-    if (p.q_offsets && !job.is_group &&
-        is_cut_short(p, job.query.start, p.q_offsets[job.request + 1])) {
-      work.mark_corrupt();
-    }
-    if (p.page_offsets) {
-      const Entries entries(p, job.request);
-      work.kv_start = entries.first;
-      if (live.end > int64_t{entries.count} * p.tokens_per_page) work.mark_corrupt();
-    }
     if constexpr (kHasCustomMask) locate_custom_mask(p, token, job.query.length, work);
   }
 };

@@ -20,7 +20,7 @@ __device__ inline void for_each_window(const Params& p, const Plan& plan, Visit 
 __device__ inline void add_window(const Params& p, Plan& plan, int window, const Job& job) {
   // The sum stays in range, and a job this large evens out by itself.
   const float most_cost = 2e9f * fast_reciprocal(2 * p.batch_size);
-  const int splits = job.splits(p, plan), tiles = job.token_tiles(p) * p.head_tiles * splits;
+  const int splits = job.splits(p, plan), tiles = job.work_tiles(p) * splits;
   const int cost = fminf(static_cast<float>(tiles) * (job.mean_tiles(p) + kStartCost), most_cost);
   const int longest = tiles > 0 ? job.most_tiles(p) : 0, records = job.own_records(splits);
   const auto sum = [](bool counts, int value) {
@@ -59,19 +59,20 @@ __device__ inline void add_window(const Params& p, Plan& plan, int window, const
 }
 
 // How many clusters the thin work would keep busy for as long as the rest takes the others.
-__device__ inline int thin_share(const Tally& tally) {
-  const float thin = tally.loads[kThin].cost, all = thin + tally.loads[kFull].cost;
+__device__ inline int thin_share(const Params& p, const Tally& tally) {
+  const float thin = p.thin_cost * tally.loads[kThin].cost, all = thin + tally.loads[kFull].cost;
   return min(__float2int_ru(num_clusters() * thin * fast_reciprocal(all + 1)), num_clusters());
 }
 
 // Returns whether any keys are to be cut.
 __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   Plan& plan = smem.plan;
-  const int thin_clusters = thin_share(plan.tally);
+  const int thin_clusters = thin_share(p, plan.tally);
   const int full_clusters = max(num_clusters() - min(thin_clusters, p.saturating_clusters), 1);
   const auto choice_for = [&](int kind) {
     return SplitChoice(plan.tally.loads[kind], kind, kind == kThin ? thin_clusters : full_clusters,
-                       kind == kThin ? p.saturating_clusters : full_clusters);
+                       kind == kThin ? p.saturating_clusters : full_clusters,
+                       kind == kThin && 4 * thin_clusters < 3 * num_clusters());
   };
   const bool may_cut_full = choice_for(kFull).is_open();
   if (!may_cut_full && !choice_for(kThin).is_open()) return false;
@@ -102,7 +103,8 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   }
   sync_planners();
   if (densities[kThin] == 0 && densities[kFull] == 0) return false;
-  if (planner_index() < kKinds) plan.density[planner_index()] = planner_index() ? densities[1] : densities[0];
+  if (planner_index() < kKinds)
+    plan.density[planner_index()] = planner_index() ? densities[1] : densities[0];
   if (planner_index() == 0) plan.thin_share = thin_clusters;
   __syncwarp();
   return true;
@@ -131,14 +133,25 @@ __device__ inline void make_plan(const Params& p, Shared& smem) {
   }
 }
 
+// Full work tiles are long, so they get as many clusters as make their last wave a whole one.
+__device__ inline int left_by_whole_waves(int full_tiles, int share) {
+  const float waves = full_tiles * fast_reciprocal(max(num_clusters() - share, 1));
+  if (waves < 1) return share;
+  const int needed = __float2int_ru(full_tiles * fast_reciprocal(floorf(waves + 0.35f)) - 0.01f);
+  return 2 * (num_clusters() - needed) >= share ? num_clusters() - needed : share;
+}
+
 // How many clusters start on thin work. Thin tiles that cannot be cut must start early.
 __device__ inline int thin_clusters_of(const Params& p, const Plan& plan) {
-  const int share = plan.density[kThin] + plan.density[kFull] > 0 ? plan.thin_share
-                    : p.num_records > 0                           ? thin_share(plan.tally)
-                                                                  : num_clusters();
-  const int spare = num_clusters() - plan.tally.loads[kFull].tiles;
+  const int thin_tiles = plan.tally.loads[kThin].tiles, full_tiles = plan.tally.loads[kFull].tiles;
+  if (thin_tiles == 0 || full_tiles == 0) return min(thin_tiles, num_clusters());
+  const bool is_cut = plan.density[kThin] + plan.density[kFull] > 0;
+  const int share =
+      p.num_records == 0
+          ? num_clusters()
+          : left_by_whole_waves(full_tiles, is_cut ? plan.thin_share : thin_share(p, plan.tally));
   const int most = min(p.saturating_clusters, num_clusters() - 1);
-  return min(max(min(share, most), spare), plan.tally.loads[kThin].tiles);
+  return min(max(min(share, most), num_clusters() - full_tiles), thin_tiles);
 }
 
 }  // namespace prefill

@@ -127,7 +127,8 @@ class PrefixSearch {
   // Calls visit(array, request, the first with the same value, how many have it) unless the value
   // is rare. One thread makes all calls for a request.
   template <class Visit>
-  __device__ void for_each_repeated(const PerRequest* arrays, int count, int requests, Visit visit) {
+  __device__ void for_each_repeated(const PerRequest* arrays, int count, int requests,
+                                    Visit visit) {
     const int bits = slots_log2(requests), size = 1 << bits;
     const auto slot_of = [&](int array, int value) {
 #pragma unroll 1
@@ -187,7 +188,8 @@ class PrefixSearch {
   __device__ void choose_depths(int requests) {
     const int together = min(2 * kMost >> slots_log2(requests), kDepths);
 #pragma unroll 1
-    for (int least = 0; least < kDepths && (least == 0 || has_mates[least - 1]); least += together) {
+    for (int least = 0; least < kDepths && (least == 0 || has_mates[least - 1]);
+         least += together) {
       const auto consider = [&](int deeper, int r, int first, int count) {
         const int depth = least + deeper;
         const float share = 1 - fast_reciprocal(count), gain = share * share * (1 << depth);
@@ -322,11 +324,13 @@ __device__ inline void prefetch_last_keys(const Params& p, int bytes) {
   const uint32_t boxes = bytes / (p.box_tokens * (kHeadDim + kValueDim) * kKvBytes);
   const uint32_t mine = lane_index() * kMathWarps + math_warp_index();
   if (mine >= boxes) return;
-  const uint32_t kv_heads = p.head_tiles / p.head_tiles_per_kv_head, box = blockIdx.x * boxes + mine;
+  const uint32_t kv_heads = p.head_tiles / p.head_tiles_per_kv_head,
+                 box = blockIdx.x * boxes + mine;
   const Candidate request(p, box / kv_heads % p.batch_size);
   const int key = (request.keys & -p.box_tokens) - box / kv_heads / p.batch_size * p.box_tokens;
   if (key <= 0) return;
-  int4 at = {0, slot_number(p, key), static_cast<int>(box % kv_heads), request.table[page_number(p, key)]};
+  int4 at = {0, slot_number(p, key), static_cast<int>(box % kv_heads),
+             request.table[page_number(p, key)]};
 #pragma unroll 1
   for (at.x = 0; at.x < kHeadDim; at.x += RawKeyTile::kPanelBytes / kKvBytes) {
     tma_prefetch_to_l2(p.k_map, at);

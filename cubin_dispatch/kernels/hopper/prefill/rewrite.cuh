@@ -4,21 +4,13 @@
 
 namespace prefill {
 
-// Four 8-bit values as two pairs of fp16; exact.
-__device__ inline uint2 widen(uint32_t four) {
-  if constexpr (kKvType == DType::kE5m2) {  // the top byte of an fp16
-    return {__byte_perm(four, 0, 0x1404), __byte_perm(four, 0, 0x3424)};
-  } else {
-    return widen_e4m3(four);
-  }
-}
-
 // A step is 64 bytes of eight rows, which is a period of the swizzle. A lone warp waits for each
 // result, so the loads run some steps ahead.
-template <class Raw, class Wide>
-__device__ inline void widen_tile(const Raw& raw, Wide& wide, int warp) {
+template <DType kType, class Raw, class Wide>
+__device__ inline void widen_tile_of(const Raw& raw, Wide& wide, int warp) {
   constexpr int kRowSteps = Raw::kRowBytes / 64, kRoundRows = 8 * kRewriterWarps;
-  constexpr int kSteps = (kTileKeys + kRoundRows - 1) / kRoundRows * kRowSteps, kAhead = kHasWideners ? 3 : 4;
+  constexpr int kSteps = (kTileKeys + kRoundRows - 1) / kRoundRows * kRowSteps,
+                kAhead = kHasWideners ? 3 : 4;
   const int row = warp * 8 + lane_index() % 8, byte = lane_index() / 8 * 16;
   const auto first_row = [](int step) { return step / kRowSteps * kRoundRows; };
   const auto exists = [&](int step) {
@@ -34,10 +26,20 @@ __device__ inline void widen_tile(const Raw& raw, Wide& wide, int warp) {
     const int step = ahead - kAhead;
     if (step < 0 || !exists(step)) continue;
     uint8_t* to = wide.bytes[step % kRowSteps][first_row(step)];
-    const uint2 a = widen(in[step].x), b = widen(in[step].y);
+    const uint2 a = widen<kType>(in[step].x), b = widen<kType>(in[step].y);
     *reinterpret_cast<uint4*>(to + Wide::offset_of(row, 2 * byte)) = {a.x, a.y, b.x, b.y};
-    const uint2 c = widen(in[step].z), d = widen(in[step].w);
+    const uint2 c = widen<kType>(in[step].z), d = widen<kType>(in[step].w);
     *reinterpret_cast<uint4*>(to + Wide::offset_of(row, 2 * byte + 16)) = {c.x, c.y, d.x, d.y};
+  }
+}
+
+// Under a 16-bit query, one cubin serves both 8-bit types.
+template <class Raw, class Wide>
+__device__ inline void widen_tile(const Params& p, const Raw& raw, Wide& wide, int warp) {
+  if (kRewritesKeys && p.kv_dtype == DType::kE5m2) {
+    widen_tile_of<DType::kE5m2>(raw, wide, warp);
+  } else {
+    widen_tile_of<kKvType>(raw, wide, warp);
   }
 }
 
@@ -75,17 +77,17 @@ __device__ inline void transpose_tile(const Raw& raw, Transposed& transposed, in
 
 // Passes on the tile that is `number` in its ring.
 template <bool kIsValue>
-__device__ inline void rewrite_tile(Shared& smem, uint32_t number, int warp) {
+__device__ inline void rewrite_tile(const Params& p, Shared& smem, uint32_t number, int warp) {
   auto landed = cursor_at(kIsValue ? smem.raw_value_barriers : smem.raw_key_barriers, number);
   const auto ring = cursor_at(kIsValue ? smem.value_barriers : smem.key_barriers, number);
   landed.wait_until_full();
   ring.wait_until_free();
   if constexpr (!kIsValue) {
-    widen_tile(smem.raw_keys()[landed.slot], smem.keys[ring.slot], warp);
+    widen_tile(p, smem.raw_keys()[landed.slot], smem.keys[ring.slot], warp);
   } else if constexpr (kTransposesValues) {
     transpose_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
   } else {
-    widen_tile(smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
+    widen_tile(p, smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
   }
   fence_async_proxy();
   release_to_cluster(landed);
@@ -93,7 +95,7 @@ __device__ inline void rewrite_tile(Shared& smem, uint32_t number, int warp) {
 }
 
 // V is needed one step after K.
-__device__ inline void run_widener(Shared& smem, int warp) {
+__device__ inline void run_widener(const Params& p, Shared& smem, int warp) {
   if constexpr (kHasWideners) {
     for (uint32_t round = 0, done = 0;; ++round) {
       auto queue = cursor_at(smem.work_barriers, round);
@@ -104,8 +106,8 @@ __device__ inline void run_widener(Shared& smem, int warp) {
       queue.release_and_advance();
 #pragma unroll 1
       for (int tile = 0; tile <= num_tiles; ++tile) {
-        if (tile < num_tiles) rewrite_tile<false>(smem, done + tile, warp);
-        if (tile > 0) rewrite_tile<true>(smem, done + tile - 1, warp);
+        if (tile < num_tiles) rewrite_tile<false>(p, smem, done + tile, warp);
+        if (tile > 0) rewrite_tile<true>(p, smem, done + tile - 1, warp);
       }
       done += num_tiles;
     }

@@ -29,9 +29,15 @@ struct alignas(16) Outcome {
 
 class SplitChoice {
  public:
-  // `clusters` take this kind of work, and any more than `saturating` only slow each other.
-  __device__ SplitChoice(const Load& whole, int kind_of_work, int clusters, int saturating)
-      : load(whole), kind(kind_of_work), width(clusters), rate(min(clusters, saturating)) {}
+  // `clusters` take this kind of work, and any more than `saturating` only slow each other. Work
+  // that `is_crowded` by the other kind does not keep in step.
+  __device__ SplitChoice(const Load& whole, int kind_of_work, int clusters, int saturating,
+                         bool is_crowded)
+      : load(whole),
+        kind(kind_of_work),
+        width(clusters),
+        rate(min(clusters, saturating)),
+        has_waves(!is_crowded) {}
 
   __device__ bool is_open() const {
     return load.longest >= kFewestTiles && kWavesThatEvenOut * width * load.longest > load.cost;
@@ -39,7 +45,7 @@ class SplitChoice {
 
   // Adds the window of jobs that the lanes hold.
   __device__ void add(const Params& p, const Job& job, Outcome& sum) const {
-    const int count = job.kind(p) == kind ? job.token_tiles(p) * p.head_tiles : 0;
+    const int count = job.kind(p) == kind ? job.work_tiles(p) : 0;
     const float tiles = count, most = job.may_split() ? job.most_tiles(p) : 0;
     const float mean = job.mean_tiles(p), squares = tiles * mean * mean;
     const float tokens = job.is_group || count == 0 ? 0 : job.query.length;
@@ -75,6 +81,7 @@ class SplitChoice {
   const Load load;
   const int kind;
   const float width, rate;
+  const bool has_waves;
 
   // Of the longest job. A few work tiles get candidates that are further apart.
   __device__ float splits() const {
@@ -97,7 +104,8 @@ class SplitChoice {
     const float pieces = total * fast_reciprocal(piece) - 0.25f;
     const float in_last_wave = pieces - floorf(pieces * fast_reciprocal(width)) * width;
     const float busy = total * fast_reciprocal(rate);
-    const float idle = piece * fmaxf(1 - in_last_wave * fast_reciprocal(rate), 0);
+    const float idle =
+        piece * (has_waves ? fmaxf(1 - in_last_wave * fast_reciprocal(rate), 0) : 0.5f);
     const float longest = load.longest * fast_reciprocal(longest_splits) + overhead;
     const float time = busy + fmaxf(idle, longest - total * fast_reciprocal(width));
     if (lane_index() == 0) return time;

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/scales.cuh"
 #include "hopper/prefill/custom_mask.cuh"
+#include "ptx/sm90a.cuh"
 
 namespace prefill {
 
@@ -14,14 +15,6 @@ constexpr float kWeightScaleLog2 = kWeightBytes == 1 ? 8 : 0;
 
 __device__ inline int tile_row(int math_warp, int half) {
   return math_warp * 16 + half * 8 + lane_index() / 4;
-}
-
-// The slopes of the ALiBi paper, which interleaves a second series when the head count is not a
-// power of two.
-__device__ inline float alibi_slope_log2(int head, int num_heads) {
-  const int whole = 0x80000000u >> __clz(num_heads);
-  const float step = head < whole ? head + 1 : head - whole + 0.5f;
-  return fast_exp2(-8 * step * fast_reciprocal(whole)) * kLog2E;
 }
 
 struct RowState {
@@ -76,12 +69,13 @@ __device__ inline void shape_logits(const Params& p, const WorkTile& work, const
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const QueryRow row(p, work, tile_row(math_warp, half));
-      const float slope = alibi_slope_log2(row.head, p.head_tiles * p.heads_per_tile);
+      const float slope = alibi_slope_log2(p, row.head, num_heads(p));
       const float distance = first_key + first_column_of_lane() - work.first_position - row.token;
 #pragma unroll
       for (int i = 0; i < kLogits; ++i) {
         if (row_of(i) == half) logits[i] += slope * (distance + column_of(i));
       }
+      pin_registers(logits);  // one row at a time, or the compiler spills
     }
   }
 }
