@@ -18,13 +18,27 @@ from cubin_dispatch._ops.prefill import describe_logits, kv_offsets_of, ragged_r
 from cubin_dispatch._ops.signature import Arguments, Operation, Result
 
 PAGED_LAYOUTS = {"Q_PAGED_KV_HND": "HND", "Q_PAGED_KV_NHD": "NHD"}
-_MASK_MODES = ("padding", "causal", "sliding_window", "chunked")
+BIDIRECTIONAL = "bidirectional_sliding_window"
+_MASK_MODES = ("padding", "causal", "sliding_window", "chunked", BIDIRECTIONAL)
 
 
 def _lowered(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
     value = value.lower() if isinstance(value, str) else value
     one_of(name, value, choices)
     return value
+
+
+def _check_bidirectional(window_left: int, chunk_size: int, alibi: bool) -> None:
+    if window_left < 0:
+        raise InvalidArgumentError(
+            f"mask_mode={BIDIRECTIONAL!r} needs window_left, the number of keys that a token sees "
+            "to each side. For all keys, pass mask_mode='padding'."
+        )
+    if chunk_size or alibi:
+        raise InvalidArgumentError(
+            f"{'chunked_attention_size' if chunk_size else 'pos_encoding_mode'} goes with causal "
+            f"attention, but mask_mode is {BIDIRECTIONAL!r}. Leave it out, or change the mode."
+        )
 
 
 def _apply_mask_mode(given: Arguments) -> None:
@@ -41,7 +55,10 @@ def _apply_mask_mode(given: Arguments) -> None:
         )
     if mode == "causal" and window_left == 0 and not chunk_size:
         window_left = -1  # as in FlashInfer
-    given.causal, given.alibi = mode != "padding" or alibi, alibi
+    if mode == BIDIRECTIONAL:
+        _check_bidirectional(window_left, chunk_size, alibi)
+        given.window_right = window_left
+    given.causal, given.alibi = mode not in ("padding", BIDIRECTIONAL) or alibi, alibi
     given.window_left, given.chunk_size = window_left, chunk_size or None
 
 

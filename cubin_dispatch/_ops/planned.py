@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, cast
 
-from cubin_dispatch._core.errors import InvalidArgumentError
+from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
 from cubin_dispatch._core.problem import AttentionProblem, Phase
 from cubin_dispatch._core.sizes import larger
 from cubin_dispatch._ops.attention import (
@@ -29,6 +29,8 @@ def _mismatch(argument: str, planned: Any, found: str) -> InvalidArgumentError:
 def _open(given: Arguments) -> Call:
     """As in FlashInfer, a mask overrides `causal`."""
     call = Call(given)
+    if not given.alibi:  # `forward` has turned it off since the plan
+        given.alibi_slopes = None
     if given.mask_bits is not None:
         given.causal = False
         refuse_alibi_with_mask(given.alibi)
@@ -89,6 +91,20 @@ def _describe_blocks(given: Arguments) -> AttentionProblem:
     return _checked(call, problem._replace(key=key, value=value))
 
 
+def _see_ahead(given: Arguments, q_len: int) -> None:
+    """`is_causal` or `window_right` turned causality off. A run may have its own `q_len`."""
+    if q_len == 1:  # no key is ahead, so ALiBi and Blackwell can serve it
+        given.causal, given.window_right = True, None
+    elif given.alibi:
+        asked = "is_causal=False" if given.window_right is None else "window_right"
+        raise UnsupportedProblemError(
+            f"pos_encoding_mode='ALIBI' goes with causal attention, which {asked} turns off. "
+            "Leave one out."
+        )
+    elif given.window_right == -1:  # a family that refuses it sees only that it is not causal
+        given.spelling = {**given.spelling, "causal": "window_right=-1 or is_causal"}
+
+
 def _describe_paged_decode(given: Arguments) -> AttentionProblem:
     call, q_len = _open(given), integer("q_len_per_req", given.q_len, least=1)
     tokens = call.operand("query", FLOAT_DTYPES, "tokens, heads, head_dim").shape[0]
@@ -97,6 +113,8 @@ def _describe_paged_decode(given: Arguments) -> AttentionProblem:
             f"q has {tokens} tokens, but the plan has {given.batch_size} requests, with "
             f"q_len_per_req={q_len}."
         )
+    if not given.causal:
+        _see_ahead(given, q_len)
     problem = describe_decode(given)
     return _checked(call, problem._replace(**describe_logits(call, problem.query, problem.key)))
 

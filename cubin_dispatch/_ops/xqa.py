@@ -9,9 +9,9 @@ from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblem
 from cubin_dispatch._core.problem import AttentionProblem, Operand
 from cubin_dispatch._ops.call import Call
 from cubin_dispatch._ops.checks import (
-    FLOAT32,
     FLOAT_DTYPES,
     INDEX_DTYPES,
+    SINK_DTYPES,
     fold_leading_axes,
     integer,
     require_shape,
@@ -59,7 +59,7 @@ def _describe(given: Arguments) -> AttentionProblem:
     if len((kv_lens := call.operand("kv_lens", INDEX_DTYPES, packed_rows=False)).shape) == 2:
         _view_as(call, _without_beams(kv_lens))
     kv_heads = integer("num_kv_heads", given.num_kv_heads, least=1)
-    if (sinks := call.optional("sinks", FLOAT32)) is not None and len(sinks.shape) == 2:
+    if (sinks := call.optional("sinks", SINK_DTYPES)) is not None and len(sinks.shape) == 2:
         require_shape(sinks, (kv_heads, sinks.shape[1]), "a row for each of num_kv_heads")
         _view_as(call, fold_leading_axes(sinks))
     given.softmax_scale_factor = (sum(query.shape[-1:]) or 1) ** -0.5

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
+from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._ops.checks import integer, one_of
 from cubin_dispatch._ops.paged import split_cache
 from cubin_dispatch._ops.planned import PLANNED_DECODE
@@ -16,22 +16,24 @@ from cubin_dispatch.flashinfer._refusals import refuse_features
 from cubin_dispatch.flashinfer._wrapper import (
     WRAPPER,
     Wrapper,
+    checked_slopes,
     logit_options,
     returning_lse,
     wants_invariance,
 )
 
 
-def _require_causal(q_len: int, is_causal: Any, window_right: Any) -> None:
-    """A request's only token has no keys to its right, so then neither argument matters."""
+def _causal_and_reach(q_len: int, is_causal: Any, window_right: Any) -> tuple[bool, int | None]:
+    """The native `causal` and `window_right`. The default of 0 gives way to `is_causal=False`."""
     one_of("is_causal", is_causal, (None, False, True))
-    sees_ahead = integer("window_right", window_right, least=-1) != 0
-    if q_len > 1 and (sees_ahead or not (is_causal is None or is_causal)):
-        asked = f"window_right={window_right}" if sees_ahead else "is_causal=False"
-        raise UnsupportedProblemError(
-            f"Decode is causal, so {asked} cannot go with q_len_per_req={q_len}. Use "
-            "BatchPrefillWithPagedKVCacheWrapper, with causal=False or a custom_mask."
+    reach = integer("window_right", window_right, least=-1) or None
+    if not is_causal:
+        return is_causal is None and reach is None, reach
+    if reach and q_len > 1:
+        raise InvalidArgumentError(
+            f"window_right={reach} shows later keys, which is_causal=True hides. Leave one out."
         )
+    return True, None
 
 
 class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
@@ -43,6 +45,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             "page_offsets": "indptr",
             "page_table": "indices",
             "q_len": "q_len_per_req",
+            "causal": "is_causal",
             "head_dim_qk": "head_dim",
             "head_dim_vo": "head_dim",
         },
@@ -68,6 +71,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             batch_invariant=batch_invariant,
         )  # fmt: skip
         self.use_tensor_cores = use_tensor_cores  # only for the caller to read back
+        self._causal, self._window_right = True, 0  # `forward` and fast_decode_plan keep these
         if use_cuda_graph:
             self._fix_pages(
                 paged_kv_indptr_buffer=paged_kv_indptr_buffer,
@@ -111,6 +115,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         use_token_head_sf: bool = False,
         v_sf_swizzled: bool = False,
         has_sinks: bool | None = None,
+        alibi_slopes: Tensor | None = None,
     ) -> None:
         """Checks and copies a batch's index tensors, from the CPU or the GPU.
 
@@ -122,8 +127,11 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
                 v_sf_swizzled=v_sf_swizzled,
                 has_sinks=has_sinks,
             )
+        q_len, causal, reach = integer("q_len_per_req", q_len_per_req, least=1), True, None
+        if is_causal is not None or window_right.__class__ is not int or window_right:
+            causal, reach = _causal_and_reach(q_len, is_causal, window_right)
         logits = logit_options(
-            True, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale, rope_scale,
+            causal, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale, rope_scale,
             rope_theta,
         )  # fmt: skip
         q_data_type, kv_data_type = (x or data_type for x in (q_data_type, kv_data_type))
@@ -133,9 +141,6 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             (q_data_type or torch.float16, kv_data_type, o_data_type),
             wants_invariance(fixed_split_size, disable_split_kv),
         )
-        q_len = integer("q_len_per_req", q_len_per_req, least=1)
-        if is_causal is not None or window_right.__class__ is not int or window_right:
-            _require_causal(q_len, is_causal, window_right)
         if self._may_be_captured and q_len != self._max_q_len:
             raise InvalidArgumentError(
                 f"With use_cuda_graph=True, q_len_per_req stays {self._max_q_len}, as in the first "
@@ -153,7 +158,11 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             contents = {"page_offsets": indptr, "page_table": indices, "kv_lens": lens}
         else:
             contents = self._read_pages(pages, planned)
-        self._commit(planned, logits, contents, q_len, contents["kv_lens"], non_blocking)
+        if alibi_slopes is not None:
+            contents["alibi_slopes"] = checked_slopes(alibi_slopes, pos_encoding_mode, planned)
+        kv_lens = contents["kv_lens"]
+        self._commit(planned, logits, contents, q_len, kv_lens, non_blocking, None, reach)
+        self._window_right = reach or 0
 
     @lse_method_overloads
     def run(
@@ -201,8 +210,8 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     ) -> Attended:
         """`run`, once these options, defaults included, have replaced the plan's."""
         logits = logit_options(
-            True, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale, rope_scale,
-            rope_theta,
+            self._causal, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale,
+            rope_scale, rope_theta,
         )  # fmt: skip
         self._set_logits(logits)
         return self.run(
@@ -259,12 +268,19 @@ def fast_decode_plan(
     global_override_indptr_cpu: Tensor | None = None,
     q_len_per_req: int = 1,
 ) -> None:
-    """`plan`, keeping the earlier `o_data_type`. That needs no host copy of `indptr`."""
+    """`plan`, keeping the earlier `o_data_type`, `is_causal`, `window_right` and `alibi_slopes`.
+
+    That needs no host copy of `indptr`.
+    """
     if isinstance(global_override_indptr_cpu, int):  # FlashInfer has the last two the other way
         q_len_per_req = global_override_indptr_cpu
+    # With one token a request, is_causal=False only repeats what FlashInfer derives.
+    is_causal = False if not self._causal and self._max_q_len > 1 else None
     BatchDecodeWithPagedKVCacheWrapper.plan(  # engines put this function in the method's place
         self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size,
         pos_encoding_mode, window_left, logits_soft_cap, q_data_type, kv_data_type,
         self._o_data_type, data_type, sm_scale, rope_scale, rope_theta, non_blocking, None, None,
-        fixed_split_size, disable_split_kv, q_len_per_req,
+        fixed_split_size, disable_split_kv, q_len_per_req, is_causal=is_causal,
+        window_right=self._window_right,
+        alibi_slopes=self._alibi_slopes if pos_encoding_mode == "ALIBI" else None,
     )  # fmt: skip

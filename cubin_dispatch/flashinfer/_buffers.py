@@ -13,7 +13,12 @@ from torch import Tensor
 from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._ops.checks import require_tensor
 
-_DTYPES = {"mask_bits": torch.uint8, "mask_offsets": torch.int64, "item_positions": torch.uint16}
+_DTYPES = {
+    "mask_bits": torch.uint8,
+    "mask_offsets": torch.int64,
+    "item_positions": torch.uint16,
+    "alibi_slopes": torch.float32,
+}
 _LEAST_ENTRIES = 256
 _GROW_FIRST = "Make the first plan the largest, or use another wrapper"
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._ops.checks import integer, one_of
-from cubin_dispatch._ops.fmha_v2 import FMHA_V2, PAGED_LAYOUTS
+from cubin_dispatch._ops.fmha_v2 import BIDIRECTIONAL, FMHA_V2, PAGED_LAYOUTS
 from cubin_dispatch._ops.paged import split_cache
 from cubin_dispatch._torch.entry import Attended, run
 from cubin_dispatch.flashinfer._shared import trtllm_signature
@@ -23,6 +23,7 @@ _SEPARATE = trtllm_signature(
         "soft_cap": "logits_soft_cap_scale",
         "chunk_size": "chunked_attention_size",
         "alibi": "pos_encoding_mode",
+        "window_right": f"mask_mode={BIDIRECTIONAL!r}",
         "query": "qkv[0]",
         "key": "qkv[1]",
         "value": "qkv[2]",

@@ -14,6 +14,7 @@ from cubin_dispatch.flashinfer._indices import Pages, read_spans, require_agreem
 from cubin_dispatch.flashinfer._refusals import refuse_features
 from cubin_dispatch.flashinfer._wrapper import (
     WRAPPER,
+    checked_slopes,
     logit_options,
     returning_lse,
     wants_invariance,
@@ -106,6 +107,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PrefillWrapper):
         *,
         v_sf_swizzled: bool = False,
         has_sinks: bool | None = None,
+        alibi_slopes: Tensor | None = None,
     ) -> None:
         """Checks and copies a batch's index tensors and masks, from the CPU or the GPU.
 
@@ -134,6 +136,8 @@ class BatchPrefillWithPagedKVCacheWrapper(PrefillWrapper):
         kv_lens = contents["kv_lens"]
         items = (prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len)
         contents |= mask_operands(queries, kv_lens, (custom_mask, packed_custom_mask), items)
+        if alibi_slopes is not None:
+            contents["alibi_slopes"] = checked_slopes(alibi_slopes, pos_encoding_mode, planned)
         bounds = (max_token_per_sequence, uniform_q_len, max_sequence_kv)
         self._commit_queries(queries, planned, logits, contents, kv_lens, non_blocking, bounds)
 

@@ -13,6 +13,7 @@ from cubin_dispatch.flashinfer._indices import nearest_copy, read_spans, require
 from cubin_dispatch.flashinfer._refusals import refuse_features
 from cubin_dispatch.flashinfer._wrapper import (
     WRAPPER,
+    checked_slopes,
     logit_options,
     returning_lse,
     wants_invariance,
@@ -89,6 +90,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
         use_token_head_sf: bool = False,
         *,
         has_sinks: bool | None = None,
+        alibi_slopes: Tensor | None = None,
     ) -> None:
         """Checks and copies a batch's offsets and masks.
 
@@ -112,10 +114,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
         require_agreement("seq_lens", seq_lens, "kv_indptr", keys.lens)
         require_agreement("v_indptr", v_indptr, "kv_indptr", keys.offsets)
         items = (prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len)
-        masks = mask_operands(queries, keys.lens, (custom_mask, packed_custom_mask), items)
+        contents = mask_operands(queries, keys.lens, (custom_mask, packed_custom_mask), items)
+        if alibi_slopes is not None:
+            contents["alibi_slopes"] = checked_slopes(alibi_slopes, pos_encoding_mode, planned)
         self._commit_queries(
             queries, planned._replace(batch_size=keys.lens.numel(), min_kv_tokens=keys.end), logits,
-            {"kv_offsets": keys.offsets, **masks}, keys.lens, non_blocking,
+            {"kv_offsets": keys.offsets, **contents}, keys.lens, non_blocking,
             (max_token_per_sequence, uniform_q_len, max_sequence_kv),
         )  # fmt: skip
 

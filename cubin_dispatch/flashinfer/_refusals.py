@@ -4,7 +4,6 @@ from typing import Any
 
 from cubin_dispatch._core.errors import UnsupportedProblemError
 
-_WINDOWS = "The only window is window_left. Leave it out"
 _VARIANT = "No kernel here is built so. Leave it out"
 _SPARSE = "Sparse decode is not implemented. Pass a dense page table"
 _PARALLEL = (
@@ -28,9 +27,6 @@ _FEATURES = {
     "uses_spcompress": (False, _VARIANT),
     "cute_dsl_impl": ("auto", _VARIANT),
     "kv_scale_format": ("auto", "Caches with inline scales are not read. Pass bf16 or e4m3 rows"),
-    "window_right": (-1, _WINDOWS),
-    "variable_window_token_starts": (None, _WINDOWS),
-    "variable_window_token_ends": (None, _WINDOWS),
     "enable_dcp": (False, _PARALLEL),
     "enable_block_sparse_attention": (False, _SPARSE),
     "sparse_top_k": (0, _SPARSE),

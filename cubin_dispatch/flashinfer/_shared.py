@@ -22,6 +22,16 @@ NO_NVFP4: tuple[Any, ...] = (None, None, None, None)
 NVFP4_OPERANDS = "key_scales value_scales out_scales out_scales_factor"
 
 
+def extended(signature: Signature, options: str, operands: str) -> Signature:
+    """With rare arguments after the others. Calls without them keep the shorter, faster tuples."""
+    return Signature(
+        signature.operation,
+        " ".join((*signature.options, options)),
+        " ".join((*signature.operands, operands)),
+        **signature.fixed,
+    )
+
+
 def trtllm_signature(operation: Operation, options: str, operands: str, **fixed: Any) -> Signature:
     spelling = {
         "workspace": "workspace_buffer",

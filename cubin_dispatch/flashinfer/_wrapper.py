@@ -21,7 +21,7 @@ from cubin_dispatch.flashinfer._indices import Pages, bound_of, dense_table, ext
 from cubin_dispatch.flashinfer._lse import run_with_lse_as
 from cubin_dispatch.flashinfer._refusals import refuse_features, wants_alibi
 from cubin_dispatch.flashinfer._scales import fold_scales
-from cubin_dispatch.flashinfer._shared import RESERVED_WORKSPACE_BYTES, TRTLLM_BACKENDS
+from cubin_dispatch.flashinfer._shared import RESERVED_WORKSPACE_BYTES, TRTLLM_BACKENDS, extended
 from cubin_dispatch.selectors._registry import Needs, needs_of
 
 _BUFFERS = (
@@ -126,6 +126,23 @@ def logit_options(
     return causal, wants_alibi(pos_encoding_mode), window_left, soft_cap, sm_scale
 
 
+def checked_slopes(slopes: Any, pos_encoding_mode: str, planned: Planned) -> Tensor:
+    if pos_encoding_mode != "ALIBI":
+        raise InvalidArgumentError("alibi_slopes needs pos_encoding_mode='ALIBI'.")
+    given, heads = require_tensor("alibi_slopes", slopes), planned.num_qo_heads
+    if given.dtype != torch.float32 or given.shape != (heads,):
+        raise InvalidArgumentError(
+            f"alibi_slopes is {given.dtype} of shape {list(given.shape)}, but must be "
+            f"torch.float32 of shape [{heads}]: one slope for each of num_qo_heads."
+        )
+    return given.detach()
+
+
+@functools.cache  # launches are remembered by their signature's identity
+def _with_rare_arguments(signature: Signature) -> Signature:
+    return extended(signature, "window_right", "alibi_slopes")
+
+
 def returning_lse(method: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:
     """torch.compile cannot trace functools.partialmethod."""
 
@@ -152,6 +169,7 @@ class Wrapper:
         self._graph_table_entries = 0
         self._planned: tuple[Any, ...] = ()  # the options that the latest plan set
         self._o_data_type: torch.dtype | None = None
+        self._alibi_slopes: Tensor | None = None
 
     def _fix_buffers(self, batch_size: int, given: Mapping[str, tuple[str, Tensor]]) -> None:
         """Turns CUDA-graph mode on."""
@@ -228,6 +246,7 @@ class Wrapper:
         kv_lens: Tensor,
         non_blocking: Any,
         max_sequence_kv: Any = None,
+        window_right: int | None = None,
     ) -> None:
         """Ends a plan. Until its last refusal is past, the earlier plan stands untouched."""
         if non_blocking is not True:
@@ -251,7 +270,12 @@ class Wrapper:
 
         *options, _, batch_size, min_q_tokens, min_kv_tokens = planned
         buffers = (batch_size, max_kv_len, *map(held.get, _BUFFERS))
-        self._planned = (self._kv_layout, *options)
+        self._planned, self._run_signature = (self._kv_layout, *options), self._signature
+        slopes = held.get("alibi_slopes")
+        self._alibi_slopes = None if slopes is None else slopes[: planned.num_qo_heads]
+        if slopes is not None or window_right is not None:
+            self._run_signature = _with_rare_arguments(self._signature)
+            self._planned, buffers = (*self._planned, window_right), (*buffers, self._alibi_slopes)
         self._held = self._held_for_tracing = (min_q_tokens, min_kv_tokens, *buffers)
         if self.is_cuda_graph_enabled:  # torch.compile records a graph for each value of a number
             self._held_for_tracing = (0, 0, *buffers)
@@ -304,5 +328,5 @@ class Wrapper:
         held = self._held_for_tracing if is_dynamo_compiling() else self._held
         operands = tensors + others + scales + held
         if lse_layout == "NH":
-            return run(self._signature, options + self._planned, operands)
-        return run_with_lse_as(lse_layout, self._signature, options + self._planned, operands)
+            return run(self._run_signature, options + self._planned, operands)
+        return run_with_lse_as(lse_layout, self._run_signature, options + self._planned, operands)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cubin_dispatch._core.errors import InvalidArgumentError
-from cubin_dispatch._ops.checks import integer, one_of
+from cubin_dispatch._ops.checks import integer, one_of, require_tensor
 from cubin_dispatch._ops.paged import split_cache
 from cubin_dispatch._ops.prefill import PREFILL, RAGGED
 from cubin_dispatch._torch.entry import Attended, lse_overloads, run
@@ -22,6 +22,7 @@ from cubin_dispatch.flashinfer._shared import (
     TRTLLM_BACKENDS,
     AttendedOrFp4,
     Nvfp4,
+    extended,
     trtllm_signature,
 )
 from cubin_dispatch.flashinfer._single import (
@@ -40,6 +41,8 @@ __all__ = [
     "trtllm_ragged_attention_deepseek",
 ]
 
+_STARTS, _ENDS = "variable_window_token_starts", "variable_window_token_ends"
+_LAST_KEY = (1 << 31) - 2  # the one after it still fits in int32
 _NO_SAGE_SCALES = (None, None, None, None)
 _NO_SAGE_BLOCKS = (0, 0, 0, 0)
 
@@ -50,6 +53,9 @@ _CONTEXT = trtllm_signature(
     operands="query key value out lse workspace counters page_table kv_lens max_kv_len batch_size "
     f"q_offsets q_len kv_offsets softmax_scale out_scale sinks {NVFP4_OPERANDS}",
     spelling={"max_kv_len": "max_kv_len"},
+)
+_WINDOWED_CONTEXT = extended(_CONTEXT, "window_right", "key_ranges").varied(
+    spelling={"key_ranges": f"{_STARTS} and {_ENDS}"}
 )
 _RAGGED = trtllm_signature(
     RAGGED,
@@ -65,6 +71,27 @@ _RAGGED = trtllm_signature(
     },
     widens_output=True,
 )
+
+
+def _key_ranges(query: Any, starts: Any, ends: Any, **fixed_windows: Any) -> Tensor:
+    """Both bounds are inclusive here, while a native range stops before its end."""
+    for name, keys in fixed_windows.items():
+        if keys is not None and integer(name, keys, least=-1) >= 0:
+            raise InvalidArgumentError(
+                f"{_STARTS} and {_ENDS} are the whole mask, so {name} must be -1. Narrow them "
+                "instead."
+            )
+    tokens, device = sum(require_tensor("query", query).shape[:1]), query.device
+    for name, bounds in ((_STARTS, starts), (_ENDS, ends)):
+        if bounds is None:
+            raise InvalidArgumentError(f"{_STARTS} and {_ENDS} go together. Pass {name} too.")
+        is_flat = require_tensor(name, bounds).ndim == 1 and bounds.shape[0] == tokens
+        if not (is_flat and bounds.dtype == torch.int32 and bounds.device == device):
+            raise InvalidArgumentError(
+                f"{name} is {bounds.dtype} of shape {list(bounds.shape)} on {bounds.device}, but "
+                f"must be torch.int32 of shape [{tokens}] on {device}: a key for each query token."
+            )
+    return torch.stack((starts, ends.clamp(max=_LAST_KEY) + 1), 1)
 
 
 @lse_overloads
@@ -107,18 +134,14 @@ def trtllm_batch_context_with_kv_cache(
 
     Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2.
     """
-    if not (
-        variable_window_token_starts is None
-        and variable_window_token_ends is None
-        and (use_fp16_softmax, uses_spcompress, window_right) == (None, None, -1)
-    ):
-        refuse_features(
-            use_fp16_softmax=use_fp16_softmax,
-            uses_spcompress=uses_spcompress,
-            window_right=window_right,
-            variable_window_token_starts=variable_window_token_starts,
-            variable_window_token_ends=variable_window_token_ends,
-        )
+    if use_fp16_softmax is not None or uses_spcompress is not None:
+        refuse_features(use_fp16_softmax=use_fp16_softmax, uses_spcompress=uses_spcompress)
+    key_ranges = None
+    if variable_window_token_starts is not None or variable_window_token_ends is not None:
+        causal, key_ranges = False, _key_ranges(
+            query, variable_window_token_starts, variable_window_token_ends,
+            window_left=window_left, window_right=window_right,
+        )  # fmt: skip
     if backend not in TRTLLM_BACKENDS:
         one_of("backend", backend, TRTLLM_BACKENDS)
     if max_kv_len.__class__ is not int or max_kv_len < 0:
@@ -128,14 +151,19 @@ def trtllm_batch_context_with_kv_cache(
         nvfp4 = Nvfp4(query, out, out_dtype, kv_cache_sf, o_sf_scale, o_sf_vec_size)
         out, out_dtype, scales, start = nvfp4.out, nvfp4.out_dtype, nvfp4.operands, nvfp4.start
     key, value = split_cache(kv_cache)
-    result = run(
-        _CONTEXT,
-        (kv_layout, causal, window_left, out_dtype, return_lse, enable_pdl,
-         bool(uses_shared_paged_kv_idx), skip_softmax_threshold_scale_factor, start),
-        (query, key, value, out, lse, workspace_buffer, multi_ctas_kv_counter_buffer, block_tables,
-         seq_lens, max_kv_len, batch_size, cum_seq_lens_q, max_q_len, cum_seq_lens_kv, bmm1_scale,
-         bmm2_scale, sinks, *scales),
+    options = (
+        kv_layout, causal, window_left, out_dtype, return_lse, enable_pdl,
+        bool(uses_shared_paged_kv_idx), skip_softmax_threshold_scale_factor, start,
     )  # fmt: skip
+    operands = (
+        query, key, value, out, lse, workspace_buffer, multi_ctas_kv_counter_buffer, block_tables,
+        seq_lens, max_kv_len, batch_size, cum_seq_lens_q, max_q_len, cum_seq_lens_kv, bmm1_scale,
+        bmm2_scale, sinks, *scales,
+    )  # fmt: skip
+    if key_ranges is None and window_right.__class__ is int and window_right == -1:
+        result = run(_CONTEXT, options, operands)
+    else:
+        result = run(_WINDOWED_CONTEXT, (*options, window_right), (*operands, key_ranges))
     return result if nvfp4 is None else nvfp4.result(result)
 
 

@@ -8,6 +8,7 @@ import torch
 import cubin_dispatch
 from cubin_dispatch import InvalidArgumentError, UnsupportedProblemError, flashinfer
 from tests.support.cases import BF16, E4M3, FP16
+from tests.support.prefill_calls import context, fmha_v2
 from tests.support.wrapper_cases import Batch, graph_buffers
 from tests.support.wrapper_names_cases import Beams, Cascade, Latent, batch_attention, sink_wrapper
 
@@ -248,7 +249,46 @@ def test_later_keywords_of_plans():
         wrapper.plan(**paged.plan_arguments())
     with refused("kv_indptr_cpu"):
         ragged.planned(kv_indptr_cpu=ints(0, 70))
-    for name, value in (("is_causal", False), ("window_right", -1)):
-        Batch("decode", [(1, 9)], device="cpu").planned(**{name: value})
-        with refused(name):
-            Batch("decode", [(2, 9)], device="cpu").planned(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"is_causal": True, "window_right": -1}, "window_right=-1 .* is_causal=True"),
+        ({"window_right": -2}, "window_right"),
+        ({"is_causal": False, "pos_encoding_mode": "ALIBI"}, "ALIBI.* is_causal=False"),
+        ({"window_right": 1, "pos_encoding_mode": "ALIBI"}, "ALIBI.* window_right"),
+        ({"alibi_slopes": torch.ones(8)}, "alibi_slopes needs pos_encoding_mode"),
+        ({"alibi_slopes": torch.ones(3), "pos_encoding_mode": "ALIBI"}, "alibi_slopes .* shape"),
+        ({"alibi_slopes": [0.5], "pos_encoding_mode": "ALIBI"}, "alibi_slopes"),
+    ],
+)
+def test_the_decode_wrappers_masks_and_slopes(given, words):
+    case = Batch("decode", [(2, 9)], device="cpu")
+    with refused(words):
+        case.planned(**given).run(*case.tensors)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"window_left": 3}, "window_left must be -1"),
+        ({"window_right": 0}, "window_right must be -1"),
+        ({"variable_window_token_starts": None}, "Pass variable_window_token_starts"),
+        ({"variable_window_token_ends": torch.zeros(4).long()}, "token_ends is torch.int64"),
+        ({"variable_window_token_ends": torch.zeros(3).int()}, r"token_ends .* shape \[3\]"),
+    ],
+)
+def test_variable_windows(given, words):
+    bounds = {f"variable_window_token_{x}": torch.zeros(4).int() for x in ("starts", "ends")}
+    with refused(words):
+        context(Batch("paged", REQUESTS, device="cpu"))(**bounds | given)
+
+
+@pytest.mark.parametrize(
+    "given", [{"window_left": -1}, {"chunked_attention_size": 64}, {"pos_encoding_mode": "alibi"}]
+)
+def test_fmha_v2s_bidirectional_window(given):
+    call = fmha_v2("SEPARATE_Q_K_V", Batch("ragged", REQUESTS, device="cpu"))
+    with refused(next(iter(given))):
+        call(**{"mask_mode": "bidirectional_sliding_window", "window_left": 3} | given)

@@ -1,11 +1,13 @@
 """The wrappers under torch.compile, up to the launch."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import cubin_dispatch
 from tests.support.compile_cases import counting_graphs, without_addresses
-from tests.support.prefill_calls import single
+from tests.support.prefill_calls import context, single
 from tests.support.wrapper_cases import WRAPPERS, Batch, Blocks, graph_buffers
 
 pytestmark = pytest.mark.slow
@@ -46,6 +48,20 @@ def test_forward(launches, kind):
     case = batch(kind, [20, 40])
     wrapper, tensors = case.planned(), case.tensors
     assert_traced_whole(launches, lambda: wrapper.forward_return_lse(*tensors, sm_scale=0.5))
+
+
+def test_slopes_and_a_window_to_the_right(launches):
+    case = Batch("decode", [(2, 20)], device="cpu")
+    slopes = {"pos_encoding_mode": "ALIBI", "alibi_slopes": torch.ones(case.query.shape[1])}
+    for wrapper in (case.planned(**slopes), case.planned(window_right=1)):
+        launches.clear()
+        assert_traced_whole(launches, partial(wrapper.run_return_lse, *case.tensors))
+
+
+def test_variable_windows(launches):
+    call, keys = context(batch("paged", [20, 40])), torch.arange(15).int()
+    bounds = {"variable_window_token_starts": keys, "variable_window_token_ends": keys + 2}
+    assert_traced_whole(launches, lambda: call(return_lse=True, **bounds))
 
 
 def test_a_single_request_with_a_mask(launches):

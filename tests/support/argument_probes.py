@@ -134,9 +134,6 @@ _NEW_VALUES = {
     **dict.fromkeys(("jit_args", "jit_kwargs", "request_order_plan"), ("variant",)),
     **dict.fromkeys(("request_order", "causal_seqlens_kv_global", "max_item_len_ptr"), ints(1, 0)),
     **dict.fromkeys(("q_seq_lens_cpu", "kv_seq_lens_cpu"), ints(8, 8)),
-    **dict.fromkeys(
-        ("variable_window_token_starts", "variable_window_token_ends"), indices(TOKENS)
-    ),
     **dict.fromkeys(("qo_indptr", "kv_indptr"), ints(0, 9, 16)),
     **dict.fromkeys(("indptr", "paged_kv_indptr"), ints(0, 0, 2)),
     **dict.fromkeys(("indices", "paged_kv_indices"), ints(0, 1)),
@@ -197,6 +194,7 @@ _GRAPH = {
         "paged_kv_last_page_len_buffer": indices(2),
     },
 }  # fmt: skip
+_BOUNDS = {"variable_window_token_starts", "variable_window_token_ends"}
 _ITEMS = {
     "prefix_len_ptr": ints(4, 4),
     "token_pos_in_items_ptr": ints(*range(12), dtype=torch.uint16),
@@ -278,6 +276,13 @@ def _in_company(key, name, usual):
         return {"return_lse": True}, "HN"
     if name in ("window_right", "is_causal") and key == "Decode":
         return {"q": zeros(4, HEADS, 128), "q_len_per_req": 2}, _NEW_VALUES[name]
+    if name == "window_right":
+        return {"causal": False}, _NEW_VALUES[name]
+    if name in _BOUNDS:  # a launch holds only a copy of them, so this one is added, not changed
+        return {other: indices(TOKENS) for other in _BOUNDS - {name}}, indices(TOKENS)
+    if name == "alibi_slopes":
+        causal = {} if key == "Decode" else {"causal": True}
+        return {"pos_encoding_mode": "ALIBI", **causal}, floats(HEADS)
     if name == "max_total_num_rows":
         return graph, 4096
     if name == "return_lse_base":

@@ -12,6 +12,7 @@ import torch
 from cubin_dispatch import flashinfer
 from tests.support.cases import BF16, E4M3, FP16, int32, packed_bits
 from tests.support.mla_cases import SCALE
+from tests.support.prefill_calls import context, fmha_v2
 from tests.support.wrapper_cases import PREFILLS, Batch, graph_buffers, replace_data, workspace
 from tests.support.wrapper_names_cases import (
     Beams,
@@ -184,7 +185,7 @@ def test_a_captured_mla_run_follows_later_plans(device, capture):
 @pytest.mark.parametrize("window", [0, 1, 33])
 def test_xqa(device, q_len, window):
     case = Beams(LENS, q_len=q_len, kv_heads=2, device=device)
-    sinks = sinks_for(case)
+    sinks = sinks_for(case).to(BF16 if window else torch.float32)
     out = case.output(sinks=sinks.view(2, 4), q_scale=0.5, sliding_win_size=window)
     window_left = window - 1 if window else None
     case.compare(out, sinks=sinks, softmax_scale=0.5 / math.sqrt(128), window_left=window_left)
@@ -275,3 +276,83 @@ def test_ragged_deepseek_as_flashinfers_tests_call_it(device):
         backend="trtllm-native",
     )  # fmt: skip
     case.compare(out, lse)
+
+
+@pytest.mark.parametrize("keys", [0, 1, 20])
+def test_fmha_v2s_bidirectional_window(device, keys):
+    case = Batch("ragged", UNEVEN, device=device)
+    call = fmha_v2("SEPARATE_Q_K_V", case)
+    out = call(mask_mode="bidirectional_sliding_window", window_left=keys)
+    case.compare(out, causal=False, window_left=keys, window_right=keys)
+
+
+@pytest.mark.parametrize(
+    ("causal", "left", "right"), [(False, 9, 2), (False, None, 0), (True, 9, 0)]
+)
+def test_contexts_window_to_the_right(device, causal, left, right):
+    case = Batch("paged", UNEVEN, device=device)
+    windows = {"causal": causal, "window_left": left, "window_right": right}
+    case.compare(*context(case)(return_lse=True, **windows), **windows)
+
+
+def test_variable_windows_include_both_bounds_and_replace_causality(device):
+    case = Batch("paged", [(3, 5), (0, 9), (2, 300)], device=device)
+    starts, ends = int32([0, 2, 2, 130, 299], device), int32([4, 2, 3, (1 << 31) - 1, 299], device)
+    out, lse = context(case)(
+        return_lse=True, variable_window_token_starts=starts, variable_window_token_ends=ends
+    )
+    keys = [torch.arange(length, device=device) for length in case.lens]
+    rows = map(case.rows, range(3))
+    masks = [(starts[i, None] <= x) & (x <= ends[i, None]) for i, x in zip(rows, keys, strict=True)]
+    case.compare(out, lse, masks=masks)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"is_causal": False}, {"causal": False}),
+        ({"window_right": -1}, {"causal": False}),
+        ({"window_right": 1}, {"causal": False, "window_right": 1}),
+        ({"window_right": 2, "is_causal": False}, {"causal": False, "window_right": 2}),
+        ({"is_causal": True}, {}),
+    ],
+)
+def test_decoded_tokens_may_see_later_ones(device, given, meant):
+    case = Batch("decode", [(4, 130), (4, 4), (4, 17)], device=device)
+    wrapper = case.planned(window_left=5, **given)
+    case.compare(*case.results(wrapper), window_left=5, **meant)
+    case.compare(wrapper.forward(*case.tensors), **meant)
+    arguments = case.plan_arguments()
+    del arguments["o_data_type"]
+    flashinfer.fast_decode_plan(wrapper, **arguments)
+    case.compare(*case.results(wrapper), **meant)
+    wrapper = case.planned(q_len_per_req=1, **given)
+    case.compare(*case.results(wrapper, q_len_per_req=4), **meant)
+
+
+@pytest.mark.parametrize("kind", [*PREFILLS, "decode"])
+def test_a_graph_follows_each_plans_copy_of_the_slopes(device, capture, kind):
+    case = Batch(kind, [(2, 130), (2, 7)], device=device)
+    wrapper = case.wrapper(**graph_buffers(kind, 2, device))
+    arguments = case.plan_arguments() | {"pos_encoding_mode": "ALIBI"}
+    slopes = torch.linspace(0.01, 0.5, case.query.shape[1], device=device)
+    wrapper.plan(**arguments, alibi_slopes=slopes.flip(0).cpu())
+    out, lse = case.poisoned()
+    replay = capture(lambda: wrapper.run(*case.tensors, out=out, lse=lse))
+    wrapper.plan(**arguments, alibi_slopes=(given := slopes.clone()))
+    given.zero_()
+    if kind == "decode":
+        del arguments["o_data_type"]
+        flashinfer.fast_decode_plan(wrapper, **arguments)
+    replay()
+    case.compare(out, lse, alibi=slopes)
+    causal = {} if kind == "decode" else {"causal": True}
+    case.compare(wrapper.forward(*case.tensors, **causal))
+
+
+@pytest.mark.parametrize("kind", [*PREFILLS, "decode"])
+@pytest.mark.parametrize("options", [{"head_dim": 72}, {"kv_dtype": torch.float8_e5m2}])
+def test_odd_head_dims_and_e5m2_caches_with_16_bit_sinks(device, kind, options):
+    case = Batch(kind, [(2, 130), (2, 7)], device=device, **options)
+    sinks = {} if kind == "ragged" else {"sinks": sinks_for(case).to(BF16)}
+    case.compare(*case.results(case.planned(), **sinks), **sinks)

@@ -149,6 +149,23 @@ def test_each_argument_behaves_as_the_table_says(key, family):
     assert not wrong, "\n".join(wrong)
 
 
+@pytest.mark.parametrize(
+    ("key", "given"),
+    [
+        ("fmha_v2", {"mask_mode": "bidirectional_sliding_window", "window_left": 0}),
+        ("Decode", {"window_right": -1}),
+    ],
+)
+def test_blackwell_names_values_that_show_later_keys(key, given):
+    entry = ENTRIES[key]
+    if key == "Decode":
+        one_token = outcome(entry, entry.stages[1], entry.usual | given, "sm_100")
+        assert one_token == outcome(entry, entry.stages[1], entry.usual, "sm_100")
+        given = given | {"q": entry.usual["q"].repeat(2, 1, 1), "q_len_per_req": 2}
+    refusal = outcome(entry, entry.stages[len(entry.stages) // 2], entry.usual | given, "sm_100")
+    assert "{}={!r}".format(*next(iter(given.items()))) in refusal
+
+
 def test_the_table_names_nothing_that_does_not_exist():
     used = {
         (row, spelling)
