@@ -8,9 +8,11 @@ from torch.nn.functional import pad
 from transformers import Cache
 
 from cubin_dispatch._core.errors import UnsupportedProblemError
-from cubin_dispatch.selectors._hopper.index import HEAD_DIM_STEP
+from cubin_dispatch._core.problem import DType
+from cubin_dispatch.selectors._hopper.index import head_dim_step
 
 _DTYPES = (torch.bfloat16, torch.float16)
+_HEAD_DIM_STEP = head_dim_step(DType.BF16)
 
 # Models pass on whatever they were called with. These have had their effect by now, or have none
 # on attention. Any other name might be a new model's way to change the result.
@@ -73,7 +75,7 @@ def checked(
 
 
 def with_kernel_rows(heads: Tensor) -> Tensor:
-    """Copies only for an odd head_dim, such as SigLIP's 72, or a transposed last axis."""
-    if missing := -heads.shape[-1] % HEAD_DIM_STEP:
+    """Copies only for a head_dim that is no multiple of 8, or a transposed last axis."""
+    if missing := -heads.shape[-1] % _HEAD_DIM_STEP:
         return pad(heads, (0, missing)).contiguous()
     return heads if heads.stride(-1) == 1 else heads.contiguous()

@@ -21,7 +21,7 @@ _SPELLING = {
 }
 OVER_ROWS = Signature(
     ROWS,
-    options="causal window_left soft_cap has_token_pages",
+    options="causal window_left window_right soft_cap has_token_pages",
     operands="query key value page_table kv_lens q_offsets mask_bits softmax_scale sinks",
     spelling=_SPELLING,
     kv_layout="HND",
@@ -29,13 +29,13 @@ OVER_ROWS = Signature(
 )
 _OVER_SEQUENCES = Signature(
     RAGGED,
-    options="causal window_left soft_cap",
+    options="causal window_left window_right soft_cap",
     operands="query key value out q_offsets q_len softmax_scale sinks kv_offsets",
     spelling=_SPELLING,
 )
 _OVER_SLOTS = Signature(
     PREFILL,
-    options="causal window_left soft_cap",
+    options="causal window_left window_right soft_cap",
     operands="query key value out q_offsets q_len softmax_scale sinks page_offsets page_table "
     "kv_lens",
     spelling=_SPELLING,
@@ -51,6 +51,7 @@ class Logits(NamedTuple):
     sinks: Tensor | None
     causal: bool
     window_left: int | None
+    window_right: int | None = None
 
 
 def over_sequences(
@@ -66,7 +67,7 @@ def over_sequences(
     """All are [tokens, heads, head_dim]. `kv_offsets` parts K and V, or else their `slots`."""
     # The kernels skip tokens past the last offset, but the rest of the model reads them.
     out = torch.zeros((*query.shape[:2], value.shape[-1]), dtype=query.dtype, device=query.device)
-    options = (logits.causal, logits.window_left, logits.soft_cap)
+    options = (logits.causal, logits.window_left, logits.window_right, logits.soft_cap)
     shared = (out, q_offsets, max_q_len, logits.scale, logits.sinks, kv_offsets)
     if slots is None:
         run(_OVER_SEQUENCES, options, (query, key, value, *shared))

@@ -95,7 +95,13 @@ def _call_over_rows(
     causal, q_offsets = (
         (True, None) if q_len == 1 and bits is None else (logits.causal, mask.q_offsets)
     )
-    options = (causal, logits.window_left, logits.soft_cap, mask.tokens is not None)
+    options = (
+        causal,
+        logits.window_left,
+        logits.window_right,
+        logits.soft_cap,
+        mask.tokens is not None,
+    )
     return options, (
         query,
         key,
@@ -150,7 +156,7 @@ def attend_layer(
     sizes = rows, q_len, kv_len
     mask = _mask_for(module, attention_mask, sizes, query, is_causal, sliding_window)
     scale = width**-0.5 if scaling is None else scaling
-    logits = Logits(scale, softcap, sinks, mask.causal, mask.window_left)
+    logits = Logits(scale, softcap, sinks, mask.causal, mask.window_left, mask.window_right)
     query, key, value = with_kernel_rows(query), with_kernel_rows(key), with_kernel_rows(value)
     packing = None if mask.sequence_offsets is None else (mask.sequence_offsets,) * 2
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:

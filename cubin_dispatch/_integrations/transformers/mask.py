@@ -41,6 +41,7 @@ class Mask:
         *,
         causal: bool = False,
         window_left: int | None = None,
+        window_right: int | None = None,
         bits: Tensor | None = None,
         tokens: Tensor | None = None,
         sequence_offsets: Tensor | None = None,
@@ -50,6 +51,7 @@ class Mask:
         self.kv_lens = kv_lens
         self.causal = causal
         self.window_left = window_left
+        self.window_right = window_right
         self.bits = bits  # uint8 [rows or 1, query tokens or 1, bytes], on top of the rest
         self.tokens = tokens  # for one query token: [rows or 1, keys], those that it sees first
         self.sequence_offsets = sequence_offsets  # of sequences that are packed into the rows

@@ -87,6 +87,9 @@ def build_mask(
         return torch.select(dense, 1, 0)
 
     pattern = recognise(mask_function)
+    is_own_keys = not isinstance(q_offset, Tensor) and q_offset == kv_offset
+    if pattern.reach is not None and not (is_own_keys and q_length == kv_length > 1):
+        pattern = Pattern(is_exact=False)  # the kernels would centre the window elsewhere
     # The kernels put the last query token at the last key, so a static cache's free rows are cut.
     length = q_offset + (q_length - kv_offset) if pattern.causal else kv_length
     if not isinstance(length, Tensor) and length > kv_length:
@@ -112,8 +115,9 @@ def build_mask(
         (batch_size, q_length, kv_length),
         lengths(batch_size, length, device),
         causal=pattern.causal,
-        window_left=None if pattern.window is None else pattern.window - 1,
+        window_left=pattern.reach if pattern.window is None else pattern.window - 1,
+        window_right=pattern.reach,
         bits=bits,
         sequence_offsets=sequence_offsets,
-        is_open=not pattern.causal and bits is None and sequence_offsets is None,
+        is_open=not pattern.causal and pattern.reach is None and bits is sequence_offsets is None,
     )

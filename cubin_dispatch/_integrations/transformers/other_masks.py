@@ -18,14 +18,10 @@ _HIDING_BIAS = -9984.0  # the customary -10000, as bfloat16 rounds it
 def implied_mask(sizes: Sizes, device: torch.device, causal: bool, window: int | None) -> Mask:
     """Without causality, a window reaches equally far to both sides."""
     rows, q_len, kv_len = sizes
-    bits = None
-    if window is not None and not causal and window < q_len:  # the kernels' has a left edge only
-        keys = torch.arange(kv_len, device=device)
-        positions = torch.arange(kv_len - q_len, kv_len, device=device)
-        bits = pack_bits(keys < positions[None, :, None] + window)
-    window_left = None if window is None else window - 1
+    left = None if window is None else window - 1
+    right = None if causal or q_len == 1 else left
     kv_lens = lengths(rows, kv_len, device)
-    return Mask(sizes, kv_lens, causal=causal, window_left=window_left, bits=bits)
+    return Mask(sizes, kv_lens, causal=causal, window_left=left, window_right=right)
 
 
 def _as_boolean(given: Tensor) -> Tensor:

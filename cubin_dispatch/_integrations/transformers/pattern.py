@@ -12,6 +12,7 @@ from transformers.utils.import_utils import is_tracing
 MaskFunction = Callable[..., Any]
 
 _REMAP = getattr(masking_utils, "remap_positions_for_packed_sequence", None)  # from 5.23
+_TWO_SIDED = masking_utils.sliding_window_bidirectional_overlay
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Pattern:
 
     causal: bool = False
     window: int | None = None  # keys, with the token's own
+    reach: int | None = None  # keys to each side; it goes with neither of those
     sequence_ids: Tensor | None = None  # [rows, tokens]; a token sees only its own sequence
     is_exact: bool = True
 
@@ -75,12 +77,15 @@ def recognise(function: MaskFunction) -> Pattern:
             parts.append(part)
     for part in [x for outer in parts for x in _without_remapping(outer, pattern.sequence_ids)]:
         window = _captured_by(masking_utils.sliding_window_overlay, part, "sliding_window")
+        reach = _captured_by(_TWO_SIDED, part, "sliding_window")
         if part is masking_utils.causal_mask_function:
             pattern.causal = True
         elif isinstance(window, int) and window > 0 and pattern.window is None:
             pattern.window = window
+        elif isinstance(reach, int) and reach >= 0 and pattern.reach is None:
+            pattern.reach = reach
         elif part is not masking_utils.bidirectional_mask_function:
             pattern.is_exact = False
-    if pattern.window and not pattern.causal:
+    if (pattern.window and not pattern.causal) or (pattern.causal and pattern.reach is not None):
         return Pattern(is_exact=False)
     return pattern

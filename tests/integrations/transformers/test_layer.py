@@ -195,6 +195,42 @@ def test_windows_and_packing_need_no_dense_mask(bench, calls):
     assert calls and all(given.mask_bits is given.page_table is None for _, given in calls)
 
 
+@pytest.mark.parametrize("padding", ["none", "right"])
+def test_a_window_to_both_sides_needs_no_dense_mask(bench, calls, padding):
+    model, _ = bench.pair("modernbert", "AutoModel")
+    model(**bench.batch(padding))
+    local = calls[1][1]
+    assert local.window_left == local.window_right == 4
+    assert local.mask_bits is None if padding == "none" else local.mask_bits.shape[1] == 1
+
+
+@pytest.mark.parametrize("kept", [None, 0.7])
+@pytest.mark.parametrize("also", ["bidirectional_mask_function", "causal_mask_function", "packed"])
+@pytest.mark.parametrize(
+    ("q_length", "kv_length", "q_offset"), [(9, 9, 0), (9, 9, 1), (4, 9, 0), (4, 9, 5), (1, 1, 0)]
+)
+def test_a_window_to_both_sides_is_centred_on_its_token(
+    calls, q_length, kv_length, q_offset, also, kept
+):
+    ids = torch.arange(max(q_offset + q_length, kv_length)).repeat(2, 1) // 5
+    packed = masking_utils.packed_sequence_mask_function(ids)
+    window = masking_utils.sliding_window_bidirectional_overlay(2)
+    function = masking_utils.and_masks(window, getattr(masking_utils, also, packed))
+    padding = kept and torch.rand(2, kv_length) < kept
+    described = (2, q_length, kv_length, q_offset, 0, function, padding)
+    tensors = heads(2, q_length, kv_length)
+    visible = masking_utils.sdpa_mask(*described, allow_is_causal_skip=False)
+    check(attend_layer(CAUSAL, *tensors, build_mask(*described)), *tensors, visible)
+
+
+@pytest.mark.parametrize(("width", "padded"), [(72, 72), (20, 24)])
+def test_only_a_head_dim_that_is_no_multiple_of_8_is_copied(calls, width, padded):
+    tensors = [torch.randn(2, 5, 4, width).transpose(1, 2) for _ in range(3)]
+    check(attend_layer(CAUSAL, *tensors, is_causal=False), *tensors, None)
+    key = calls[0][1].key
+    assert key.shape[-1] == padded and (key is tensors[1]) == (width == padded)
+
+
 def test_a_callers_mask_is_packed_once_and_then_forgotten(bench, calls):
     model, _ = bench.pair("llama")
     model(bench.batch("none")["input_ids"], torch.ones(3, 1, 21, 21, dtype=torch.bool))
