@@ -39,6 +39,7 @@ CASES = {
     "llama": Case("llama"),
     "gemma2": Case("gemma2"),
     "gpt-oss": Case("gpt_oss"),
+    "bloom": Case("bloom"),
     "deepseek-v3": Case("deepseek_v3"),
     "fp8-cache": Case("qwen3", _FP8),
     "fp8-mla": Case("deepseek_v3", _FP8),

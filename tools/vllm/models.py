@@ -41,6 +41,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_local_experts": 2,
         "num_experts_per_tok": 2,  # all of them, so that no rounding changes the routing
     },
+    "bloom": {"hidden_size": 6 * 72, "n_head": 6, "tie_word_embeddings": True},
     "deepseek_v3": {
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
@@ -72,8 +73,8 @@ def error_of(answers: list[Answer], model: str, scale_error: float = 1.0) -> flo
         model, dtype=torch.float32, attn_implementation="eager"
     )
     for module in reference.modules():
-        if hasattr(module, "scaling"):
-            module.scaling *= scale_error
+        for name in {"scaling", "inv_norm_factor"} & vars(module).keys():
+            setattr(module, name, getattr(module, name) * scale_error)
     errors = []
     for prompt, generated, logprobs in answers:
         logits = reference(torch.tensor([prompt + generated[:-1]])).logits[0, len(prompt) - 1 :]

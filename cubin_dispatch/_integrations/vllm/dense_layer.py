@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm import _custom_ops, envs
 from vllm.config import get_current_vllm_config
@@ -17,7 +18,7 @@ from cubin_dispatch._integrations.vllm.declare import CACHE_DTYPES, refuse, refu
 from cubin_dispatch._integrations.vllm.dense_step import Step
 
 ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)  # which have no cache
-TWO_SIDED_WINDOW = "a sliding window without causality, which reaches to both sides"
+_ONE_WAY_ALIBI = "alibi_slopes where a token sees later keys"
 
 
 class DenseImpl(AttentionImpl):
@@ -39,21 +40,28 @@ class DenseImpl(AttentionImpl):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        # The slopes are a rank's slice, and some models scale them. Ours are the standard ones.
-        refuse_options(alibi_slopes=alibi_slopes, **others)
-        if attn_type != AttentionType.DECODER and sliding_window is not None:
-            refuse(TWO_SIDED_WINDOW)
+        refuse_options(**others)
+        if alibi_slopes is not None and attn_type != AttentionType.DECODER:
+            refuse(_ONE_WAY_ALIBI)
+        # vLLM's own back ends disagree on what such a window means.
+        if sliding_window is not None and attn_type in (
+            AttentionType.ENCODER, AttentionType.ENCODER_DECODER
+        ):  # fmt: skip
+            refuse("a sliding window in cross-attention or in its encoder")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self._is_encoder = attn_type in ENCODERS
+        self._slopes = alibi_slopes
+        self._reach = None if sliding_window is None else sliding_window - 1
         self._options: dict[str, Any] = {
-            "window_left": None if sliding_window is None else sliding_window - 1,
+            "window_left": self._reach,
             "soft_cap": logits_soft_cap,
             "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
         }
         if self.dcp_world_size > 1:
             for feature, is_asked in (
                 ("a sliding window", sliding_window is not None),
+                ("alibi_slopes", alibi_slopes is not None),
                 ("cross-attention", attn_type == AttentionType.ENCODER_DECODER),
                 ("another layer's cache", kv_sharing_target_layer_name is not None),
                 ("VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT),
@@ -75,6 +83,13 @@ class DenseImpl(AttentionImpl):
                 key, value, *pools, slot_mapping, self.kv_cache_dtype, *scales
             )
 
+    def _mask(self, causal: bool, key_ranges: Tensor | None = None) -> dict[str, Any]:
+        if self._slopes is not None and (key_ranges is not None or not causal):
+            refuse(_ONE_WAY_ALIBI)
+        if key_ranges is not None:
+            return {"causal": False, "key_ranges": key_ranges}
+        return {"causal": causal, "window_right": None if causal else self._reach}
+
     def _over_cache(
         self, layer: Any, query: Tensor, kv_cache: Tensor, step: Step, **options: Any
     ) -> Any:
@@ -82,17 +97,18 @@ class DenseImpl(AttentionImpl):
         if kv_cache.dtype.itemsize == 1:
             kv_cache = kv_cache.view(CACHE_DTYPES[self.kv_cache_dtype])
             k_scale, v_scale = layer._k_scale, layer._v_scale
+        heeds_images = step.key_ranges is not None and layer.use_mm_prefix
+        mask = self._mask(step.causal, step.key_ranges if heeds_images else None)
         return prefill(
             query, kv_cache.chunk(2, -1), step.block_table, step.seq_lens, step.query_start_loc,
             step.max_query_len, kv_layout="HND", softmax_scale=self.scale, k_scale=k_scale,
-            v_scale=v_scale, **options, **self._options,
-            causal=step.causal or step.max_query_len == 1,  # which the decode kernel needs
+            v_scale=v_scale, **mask, **options, **self._options,
         )  # fmt: skip
 
     def _over_new_tokens(self, qkv: tuple[Tensor, ...], step: Step, **options: Any) -> Any:
-        offsets, causal = step.query_start_loc, step.causal and not self._is_encoder
+        offsets, mask = step.query_start_loc, self._mask(step.causal and not self._is_encoder)
         return prefill_ragged(
-            *qkv, offsets, offsets, step.max_query_len, causal=causal, softmax_scale=self.scale,
+            *qkv, offsets, offsets, step.max_query_len, softmax_scale=self.scale, **mask,
             **self._options, **options,
         )  # fmt: skip
 
@@ -120,13 +136,13 @@ class DenseImpl(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
+        if self._slopes is not None and "alibi_slopes" not in self._options:
+            # A tensor that was made along with the weights would be lost in a deep sleep.
+            slopes = torch.tensor(self._slopes, dtype=torch.float32, device=query.device)
+            self._options["alibi_slopes"] = slopes
         if (step := attn_metadata) is None:  # vLLM is measuring memory
             return output.zero_()
         # A model can decide on these after vLLM has asked its questions.
-        if not step.causal and self._options["window_left"] is not None:
-            refuse(TWO_SIDED_WINDOW)
-        if step.has_image_ranges and layer.use_mm_prefix:
-            refuse("image tokens that see one another")
         if query.dtype.itemsize == 1 or output_block_scale is not None:
             refuse("a quantised query, or a block-scaled output")
 

@@ -10,9 +10,10 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 from cubin_dispatch._integrations.vllm.declare import refuse
+from cubin_dispatch._integrations.vllm.images import IMAGES, ImageRanges
 
 
-@dataclass(slots=True)
+@dataclass  # without slots, since vLLM's chunked attention adds an attribute
 class Step:
     """Each tensor lies at the same address in every step, so that a captured graph follows it."""
 
@@ -22,7 +23,7 @@ class Step:
     slot_mapping: Tensor
     max_query_len: int
     causal: bool
-    has_image_ranges: bool
+    key_ranges: Tensor | None  # in place of causality, for the layers that heed images
     context_lens: Tensor | None  # with decode context parallelism, this rank's earlier tokens
 
 
@@ -34,7 +35,14 @@ class DenseBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._ranks, self._rank = get_dcp_world_size_and_rank(kv_cache_spec.dcp_sharded)
-        self.supports_draft_decode_metadata_update = self._ranks == 1
+        layers = [vllm_config.compilation_config.static_forward_context[x] for x in layer_names]
+        heeding = [layer for layer in layers if getattr(layer, "use_mm_prefix", True)]
+        self._heeds_images, self._images = bool(heeding), None
+        if heeding and vllm_config.model_config.is_mm_prefix_lm:
+            if self._ranks > 1:
+                refuse(f"{IMAGES} under decode context parallelism")
+            self._images = ImageRanges(heeding, vllm_config, device)
+        self.supports_draft_decode_metadata_update = self._ranks == 1 and self._images is None
         if self._ranks > 1:  # padding can give a batch a request for each token
             most = vllm_config.scheduler_config.max_num_batched_tokens
             self._context_lens = torch.zeros(most, dtype=torch.int32, device=device)
@@ -51,6 +59,10 @@ class DenseBuilder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         if isinstance(batch.causal, Tensor):
             refuse("causality that differs among requests")
+        # A graph that was captured without ranges would ignore them.
+        has_ranges = any((batch.mm_req_doc_ranges or {}).values())
+        if has_ranges and self._heeds_images and self._images is None:
+            refuse("blocks of tokens that see one another, though its config declares none")
         return Step(
             batch.query_start_loc,
             batch.seq_lens,
@@ -58,9 +70,9 @@ class DenseBuilder(AttentionMetadataBuilder):
             batch.slot_mapping,
             max(int(batch.max_query_len), 1),
             batch.causal,
-            any((batch.mm_req_doc_ranges or {}).values()),
+            self._images.update(batch) if self._images else None,
             self._local_context_lens(batch) if self._ranks > 1 else None,
         )
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
-        """On one rank, a step holds only the runner's own tensors."""
+        """On one rank and without images, a step holds only the runner's own tensors."""

@@ -25,8 +25,9 @@ def _store(rows, pool, slots, dtype, scale):
     """`pool` is [pages, page size, ...]. A slot of -1 is padding."""
     rows, slots = rows[: len(slots)][slots >= 0], slots[slots >= 0]
     if dtype.startswith("fp8"):
-        rows = (rows.float() / scale.view(-1, 1)).clamp(-448, 448)
-        rows = rows.to(torch.float8_e4m3fn).view(pool.dtype)
+        fp8 = torch.float8_e5m2 if dtype == "fp8_e5m2" else torch.float8_e4m3fn
+        most = torch.finfo(fp8).max
+        rows = (rows.float() / scale.view(-1, 1)).clamp(-most, most).to(fp8).view(pool.dtype)
     pool[slots // pool.shape[1], slots % pool.shape[1]] = rows
 
 

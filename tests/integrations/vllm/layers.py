@@ -16,6 +16,7 @@ from tests.integrations.vllm import kernels
 
 NAME = "model.layers.0.attn"
 PAGES, TABLE_WIDTH = 24, 6
+ROOMY_WIDTH = 40  # a table with room for fewer keys never gets the decode kernel
 
 
 @contextlib.contextmanager
@@ -43,7 +44,8 @@ class Requests:
         if spec.dtype.itemsize == 1:
             pool = pool.to(torch.float8_e4m3fn).view(spec.dtype)
         layer.bind_kv_cache(pool[:, 1].transpose(1, 2))
-        self.table = torch.randperm(PAGES, dtype=torch.int32)[: 3 * TABLE_WIDTH].view(3, -1)
+        table = torch.randperm(PAGES, dtype=torch.int32)[: 3 * TABLE_WIDTH].view(3, -1)
+        self.table = torch.nn.functional.pad(table, (0, ROOMY_WIDTH - TABLE_WIDTH))
         builder = layer.get_attn_backend().get_builder_cls()
         self.builder = builder(spec, [NAME], config, torch.device("cpu"))
 

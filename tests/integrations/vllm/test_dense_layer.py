@@ -5,10 +5,17 @@ import random
 
 import pytest
 import torch
-from vllm.model_executor.layers.attention import Attention, CrossAttention, EncoderOnlyAttention
+from vllm.model_executor.layers.attention import (
+    Attention,
+    ChunkedLocalAttention,
+    CrossAttention,
+    EncoderOnlyAttention,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from cubin_dispatch import UnsupportedProblemError
+from cubin_dispatch._integrations.vllm import dense_step
+from cubin_dispatch._integrations.vllm.dense_layer import DenseImpl
 from cubin_dispatch._ops.reference import attend, relative_error
 from cubin_dispatch._torch import dispatch, entry
 from tests.integrations.vllm import kernels
@@ -18,6 +25,7 @@ from tests.support.emulator import Emulator
 
 HEADS, KV_HEADS, DIM, SCALE = 4, 2, 64, 0.2
 PROMPTS, DECODES, MIXED = [20, 1, 33], [1, 1, 1], [1, 0, 7]
+SLOPES = [0.7, 0.01, 0.3, 0.1]
 
 
 @pytest.fixture
@@ -28,6 +36,8 @@ def config(model_of, request):
 
 
 fp8_cache = pytest.mark.parametrize("config", [{"kv_cache_dtype": "fp8"}], indirect=True)
+SEES_IMAGES = {"hf_overrides": {"is_mm_prefix_lm": True}}
+with_images = pytest.mark.parametrize("config", [SEES_IMAGES], indirect=True)
 
 
 class Conversation(Requests):
@@ -44,9 +54,22 @@ class Conversation(Requests):
             held[:] = map(torch.cat, zip(held, new[:-3].split(q_lens), strict=True))
         return q, k, v
 
-    def expected(self, q, q_lens, **options):
-        parts = zip(q[:-3].split(q_lens), self.keys, self.values, strict=True)
-        return torch.cat([attend(*part, scale=SCALE, **options)[0] for part in parts]).flatten(1)
+    def expected(self, q, q_lens, masks=(None,) * 3, **options):
+        parts = zip(q[:-3].split(q_lens), self.keys, self.values, masks, strict=True)
+        outs = [attend(*qkv, scale=SCALE, mask=mask, **options)[0] for *qkv, mask in parts]
+        return torch.cat(outs).flatten(1)
+
+    def image_masks(self, q_lens, images):
+        """Of the next step."""
+        window = self.layer.sliding_window or math.inf
+        for request, (past, count) in enumerate(zip(self.lens, q_lens, strict=True)):
+            keys = torch.arange(past + count)
+            behind = keys[past:, None] - keys
+            mask = (behind >= 0) & (behind < window)
+            for first, last in images.get(request, ()) if self.layer.use_mm_prefix else ():
+                inside = (first <= keys) & (keys <= last)
+                mask |= inside[past:, None] & inside
+            yield mask & (behind < window) if self.layer.mm_prefix_clamp_sliding_window else mask
 
     def error(self, q_lens, fields=None, **options):
         q, k, v = self.draw(q_lens)
@@ -85,6 +108,43 @@ def test_an_fp8_cache_is_read_with_the_layers_scales(config, count):
     assert all(talk.error(q_lens) < 6e-2 for q_lens in (PROMPTS, DECODES, MIXED))
 
 
+@pytest.mark.parametrize("config", [{"kv_cache_dtype": "fp8_e5m2"}], indirect=True)
+def test_an_e5m2_cache_is_read_as_one(config):
+    talk = Conversation(config)
+    talk.layer._k_scale.fill_(0.001), talk.layer._v_scale.fill_(0.003)  # beyond e4m3's range
+    assert all(talk.error(q_lens) < 0.12 for q_lens in (PROMPTS, DECODES, MIXED))
+
+
+def test_alibi_takes_the_layers_own_slopes(config):
+    talk = Conversation(config, alibi_slopes=SLOPES)
+    for q_lens in (PROMPTS, DECODES, MIXED):
+        assert talk.error(q_lens, alibi=torch.tensor(SLOPES, dtype=torch.float32)) < 4e-3
+
+
+@with_images
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"per_layer_sliding_window": 12},
+        {"per_layer_sliding_window": 4, "mm_prefix_clamp_sliding_window": True},
+        {"use_mm_prefix": False},
+    ],
+)
+def test_an_images_tokens_see_one_another(config, options):
+    talk = Conversation(config, **options)
+    images = {0: [(15, 19), (0, 11), (12, 14)], 1: [], 2: [(30, 38), (5, 5)]}
+    for q_lens in (PROMPTS, DECODES, MIXED):  # the last request's image spans all three
+        masks = list(talk.image_masks(q_lens, images))
+        assert talk.error(q_lens, {"mm_req_doc_ranges": images}, masks=masks, causal=False) < 4e-3
+
+
+def test_chunked_attention_is_served_as_shorter_requests(config):
+    spec = AttentionSpec(block_size=16, num_kv_heads=KV_HEADS, head_size=DIM, dtype=torch.bfloat16)
+    talk = Conversation(config, ChunkedLocalAttention, spec, attention_chunk_size=16)
+    assert all(talk.error(q_lens, chunk_size=16) < 4e-3 for q_lens in (PROMPTS, DECODES))
+
+
 @pytest.mark.parametrize("config", [{}, {"kv_cache_dtype": "fp8"}], indirect=True)
 def test_a_fused_fp8_output_is_divided_by_its_scale(config):
     talk, scale = Conversation(config), torch.tensor(0.02, dtype=torch.float32)
@@ -99,15 +159,23 @@ def test_a_fused_fp8_output_is_divided_by_its_scale(config):
         assert relative_error(out[:-3].float().flatten(1) * scale, talk.expected(q, q_lens)) < 7e-2
 
 
-def test_a_block_of_drafts_can_see_itself_whole(config):
-    talk = Conversation(config)
+both_sides = pytest.mark.parametrize(
+    ("window", "mask"), [(None, {}), (2, {"window_left": 1, "window_right": 1})]
+)
+
+
+@both_sides
+def test_a_block_of_drafts_sees_to_both_sides(config, window, mask):
+    talk = Conversation(config, per_layer_sliding_window=window)
     for q_lens in (PROMPTS, [3, 3, 3], DECODES):
-        assert talk.error(q_lens, {"causal": False}, causal=False) < 4e-3
+        assert talk.error(q_lens, {"causal": False}, causal=False, **mask) < 4e-3
 
 
-def test_an_encoder_sees_its_own_request_whole(config):
+@both_sides
+def test_an_encoder_sees_its_own_request_to_both_sides(config, window, mask):
     spec = AttentionSpec(block_size=16, num_kv_heads=KV_HEADS, head_size=DIM, dtype=torch.bfloat16)
-    assert Conversation(config, EncoderOnlyAttention, spec).error(PROMPTS, causal=False) < 4e-3
+    talk = Conversation(config, EncoderOnlyAttention, spec, per_layer_sliding_window=window)
+    assert talk.error(PROMPTS, causal=False, **mask) < 4e-3
 
 
 def test_cross_attention_reads_the_encoders_tokens_from_the_cache(config):
@@ -122,7 +190,12 @@ def test_cross_attention_reads_the_encoders_tokens_from_the_cache(config):
         k = v = None
 
 
-def test_a_graph_of_any_batch_follows_the_runners_buffers(config, monkeypatch):
+@pytest.mark.parametrize(
+    ("config", "images"),
+    [({}, {}), (SEES_IMAGES, {0: [(2, 9)], 2: [(34, 38)]})],
+    indirect=["config"],
+)
+def test_a_graph_of_any_batch_follows_the_runners_buffers(config, images, monkeypatch):
     talk = Conversation(config)
     layer, batch = talk.layer, talk.batch([0, 0, 0])
     batch.max_query_len = tokens = sum(PROMPTS) + 3  # as the runner captures mixed batches
@@ -133,12 +206,16 @@ def test_a_graph_of_any_batch_follows_the_runners_buffers(config, monkeypatch):
         lambda: layer.impl.forward(layer, q, None, None, layer.kv_cache, step, out)
     )
     for q_lens in (PROMPTS, MIXED, DECODES):
-        (new_q, k, v), now = talk.draw(q_lens), talk.batch(q_lens)
+        masks = list(talk.image_masks(q_lens, images))
+        (new_q, k, v), now = talk.draw(q_lens), talk.batch(q_lens, mm_req_doc_ranges=images)
+        now.max_query_len = tokens
+        talk.builder.build(0, now)
         layer.impl.do_kv_cache_update(layer, k, v, layer.kv_cache, now.slot_mapping)
         batch.query_start_loc.copy_(now.query_start_loc), batch.seq_lens.copy_(now.seq_lens)
         q[: len(new_q)], out[:] = new_q, math.nan
         replay()
-        assert relative_error(out[: sum(q_lens)].flatten(1), talk.expected(new_q, q_lens)) < 4e-3
+        want = talk.expected(new_q, q_lens, masks, causal=False)
+        assert relative_error(out[: sum(q_lens)].flatten(1), want) < 4e-3
 
 
 @pytest.mark.parametrize(("invariant", "kind"), [("0", "decode"), ("1", "prefill")])
@@ -152,9 +229,9 @@ def test_batch_invariance_keeps_every_step_on_one_kernel(config, monkeypatch, in
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"alibi_slopes": [0.5] * HEADS}, "alibi_slopes"),
+        ({"kind": EncoderOnlyAttention, "alibi_slopes": SLOPES}, "alibi_slopes"),
         ({"dual_chunk_attention_config": {}}, "dual_chunk_attention_config"),
-        ({"kind": EncoderOnlyAttention, "per_layer_sliding_window": 8}, "both sides"),
+        ({"kind": CrossAttention, "per_layer_sliding_window": 8}, "window in cross-attention"),
     ],
 )
 def test_a_layer_that_no_kernel_honours_is_refused_as_it_is_built(config, options, named):
@@ -163,17 +240,32 @@ def test_a_layer_that_no_kernel_honours_is_refused_as_it_is_built(config, option
 
 
 @pytest.mark.parametrize(
-    ("fields", "named"),
+    ("config", "fields", "named"),
     [
-        ({"causal": False}, "both sides"),
-        ({"causal": torch.ones(3, dtype=torch.int32)}, "differs among requests"),
-        ({"mm_req_doc_ranges": {0: [], 2: [(3, 9)]}}, "image tokens"),
+        ({}, {"causal": False}, "alibi_slopes"),
+        ({}, {"causal": torch.ones(3, dtype=torch.int32)}, "differs among requests"),
+        ({}, {"mm_req_doc_ranges": {0: [], 2: [(3, 9)]}}, "declares none"),
+        (SEES_IMAGES, {}, "alibi_slopes"),
+        (SEES_IMAGES, {"mm_req_doc_ranges": {2: [(3, 11)]}}, "9 image tokens .* window of 8"),
     ],
+    indirect=["config"],
 )
 def test_a_step_that_no_kernel_honours_is_refused_before_a_launch(config, fields, named):
+    talk = Conversation(config, per_layer_sliding_window=8, alibi_slopes=SLOPES)
     with pytest.raises(UnsupportedProblemError, match=named):
-        Conversation(config, per_layer_sliding_window=8).error(PROMPTS, fields)
+        talk.error(PROMPTS, fields)
     assert not kernels.launched
+
+
+@with_images
+@pytest.mark.parametrize(
+    ("options", "named"), [({"alibi_slopes": SLOPES}, "alibi_slopes"), ({}, "image tokens")]
+)
+def test_what_needs_positions_is_refused_when_ranks_share_keys(config, monkeypatch, options, named):
+    monkeypatch.setattr(DenseImpl, "dcp_world_size", property(lambda _: 2, lambda *_: None), False)
+    monkeypatch.setattr(dense_step, "get_dcp_world_size_and_rank", lambda is_sharded: (2, 0))
+    with pytest.raises(UnsupportedProblemError, match=f"{named}.* under decode context"):
+        Conversation(config, **options)
 
 
 @fp8_cache

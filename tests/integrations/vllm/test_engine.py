@@ -11,6 +11,7 @@ ON_THE_CPU = {
 }
 TWO_RANKS = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 NEED_A_GPU = ("full-graphs", "sleep")
+ON_ONE_RANK = [name for name in logprobs.CASES if name not in (*NEED_A_GPU, "bloom")]
 
 
 def in_a_new_process(function, *args):
@@ -25,7 +26,7 @@ def check(case, model_of, **options):
     assert row["ours"] < min(most, row["wrong scale"] / margin)
 
 
-@pytest.mark.parametrize("name", [name for name in logprobs.CASES if name not in NEED_A_GPU])
+@pytest.mark.parametrize("name", ON_ONE_RANK)
 def test_logprobs_are_right_and_a_wrong_scale_would_show(name, model_of):
     check(logprobs.CASES[name], model_of)
 
@@ -33,6 +34,12 @@ def test_logprobs_are_right_and_a_wrong_scale_would_show(name, model_of):
 @pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3"])
 def test_two_ranks_share_the_heads_and_the_keys(model_type, model_of):
     check(logprobs.Case(model_type), model_of, **TWO_RANKS, distributed_executor_backend="mp")
+
+
+def test_each_rank_has_the_alibi_slopes_of_its_heads(model_of):
+    check(
+        logprobs.CASES["bloom"], model_of, tensor_parallel_size=2, distributed_executor_backend="mp"
+    )
 
 
 def test_the_speed_tool_counts_every_token_of_a_conversation(model_of):
