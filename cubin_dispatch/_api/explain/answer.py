@@ -21,7 +21,7 @@ from cubin_dispatch._torch.probe import Probe
 from cubin_dispatch.selectors._registry import families_for
 
 _SM_COUNTS = {90: 132, 100: 148, 103: 148}  # of an H100, a B200 and a B300
-_PHASES_WITH = {"non_causal": ("prefill", "ragged"), "top_k": ("mla",)}
+_PHASES_WITH = {"non_causal": ("decode", "prefill", "ragged"), "top_k": ("mla",)}
 _SWITCHES = ("non_causal", "skip_softmax")
 
 

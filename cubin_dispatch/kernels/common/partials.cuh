@@ -67,15 +67,18 @@ class PartialRecords {
 
   // Several times faster, but its bits depend on where the batches start. Runs on a whole warp, in
   // which each run of kLanes shares a row, and so works out each record's weight only once.
+  // Lanes past the row's last column take part too.
   template <int kBatch, int kLanes>
   __device__ void merge_into(Partial& total, int first, int count, int row, int column,
-                             bool is_live) const {
+                             bool has_row) const {
     static_assert(kBatch <= kLanes);
+    if (count == 0) return;
     const int mine = lane_index() % kLanes;
+    if (mine > 0) total.sum = 0;  // until the end, each lane has a part of it
     const float4* theirs = row_of(first, row);
 #pragma unroll 1
     for (int left = count; left > 0; left -= kBatch, theirs += kBatch * kRowVectors) {
-      const int present = is_live ? min(left, kBatch) : 0;
+      const int present = has_row ? min(left, kBatch) : 0;
       float2 statistics = {kLowestLogit, 0};
       if (mine < present) {
         statistics = load_coherent(reinterpret_cast<const float2*>(theirs + mine * kRowVectors));
@@ -85,11 +88,13 @@ class PartialRecords {
       for (int i = 0; i < kBatch; ++i) {
         outs[i] = i < present ? load_coherent(theirs + i * kRowVectors + 1 + column / 4) : float4{};
       }
-      const auto larger = [](float a, float b) { return fmaxf(a, b); };
-      total.raise_max(fmaxf(total.max, across_lanes(statistics.x, kLanes, larger)));
-      const float weight = fast_exp2(statistics.x - total.max);
-      total.sum +=
-          across_lanes(statistics.y * weight, kLanes, [](float a, float b) { return a + b; });
+      float top = fmaxf(total.max, statistics.x);
+#pragma unroll
+      for (int lanes = 1; lanes < kLanes; lanes *= 2)
+        top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, lanes));
+      total.raise_max(top);
+      const float weight = fast_exp2(statistics.x - top);
+      total.sum = fmaf(statistics.y, weight, total.sum);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const float its = __shfl_sync(kAllLanes, weight, i, kLanes);
@@ -97,6 +102,9 @@ class PartialRecords {
                      fmaf(outs[i].z, its, total.out.z), fmaf(outs[i].w, its, total.out.w)};
       }
     }
+#pragma unroll
+    for (int lanes = 1; lanes < kLanes; lanes *= 2)
+      total.sum += __shfl_xor_sync(kAllLanes, total.sum, lanes);
   }
 
  private:

@@ -35,6 +35,16 @@ __device__ inline Shared& dynamic_shared() {
   return reinterpret_cast<Shared&>(bytes);
 }
 
+// The same memory, for code that needs its address in a uniform register. The compiler would
+// otherwise reuse a copy that divergent code has left in an ordinary one.
+template <class Shared>
+__device__ inline Shared& fresh_dynamic_shared() {
+  uint32_t address;
+  asm volatile("mov.u32 %0, bytes;" : "=r"(address));
+  void* pointer = __cvta_shared_to_generic(address);
+  return *static_cast<Shared*>(__builtin_assume_aligned(pointer, alignof(Shared)));
+}
+
 __device__ constexpr int element_bytes(DType type) {
   return type == DType::kBf16 || type == DType::kFp16 ? 2 : 1;
 }

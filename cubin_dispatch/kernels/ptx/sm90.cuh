@@ -168,6 +168,17 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// The two halves of that, for a warp that has other things to do between them. A lone CTA meets in
+// the first: its wait would be a `bar.sync`, which all warps must reach at one instruction.
+__device__ inline void arrive_in_cluster() {
+  if (cluster_size() == 1) return __syncthreads();
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+
+__device__ inline void wait_for_cluster() {
+  if (cluster_size() > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // The same place in the shared memory of the cluster's CTA number `cta`.
 __device__ inline uint32_t address_at(int cta, const void* mine) {
   uint32_t theirs;

@@ -22,7 +22,13 @@ __device__ inline uint64_t plain_matrix_descriptor(uint32_t address) {
 
 // The same as adding bytes / 16, without a 64-bit carry between two wgmma instructions.
 __device__ inline uint64_t moved(uint64_t descriptor, uint32_t bytes) {
-  return descriptor >> 32 << 32 | (static_cast<uint32_t>(descriptor) + bytes / 16);
+  asm("{ .reg .b32 low, high;"
+      "  mov.b64 {low, high}, %0;"
+      "  add.u32 low, low, %1;"
+      "  mov.b64 %0, {low, high}; }"
+      : "+l"(descriptor)
+      : "r"(bytes / 16));
+  return descriptor;
 }
 
 // Orders earlier register writes before the wgmma instructions that follow.

@@ -130,6 +130,7 @@ class PrefillParams(ctypes.Structure):
         ("stats_token_stride", c_int64),
         ("stats_head_stride", c_int64),
         ("chunk_mask", c_int32),  # position & chunk_mask is the chunk's first key; 0: off
+        ("finds_every_max", c_int32),  # of each tile of logits, where an earlier one's would not do
         ("has_mask_bits", c_int32),  # an empty mask has a null pointer
         ("mask_bits", declared_as("const uint8_t*")),
         ("mask_offsets", declared_as("const int64_t*")),

@@ -141,6 +141,8 @@ def _mask_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
 def _option_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     fields: dict[str, FieldValue] = {
         "kv_dtype": problem.key.dtype,
+        # ALiBi raises the maximum in every tile, and statistics name the true one.
+        "finds_every_max": int(problem.alibi or problem.softmax_stats is not None),
         "chunk_mask": -min(problem.chunk_size or 0, MAX_TOKENS),
         **addresses(problem, "kv_offsets", "softmax_stats"),
     }

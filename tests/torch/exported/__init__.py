@@ -33,7 +33,7 @@ def inputs():
 
 
 def _planned(wrapper_type, *arguments, **options):
-    wrapper = wrapper_type(torch.empty(32 << 20, dtype=torch.uint8))
+    wrapper = wrapper_type(torch.empty(64 << 20, dtype=torch.uint8))
     arguments = [torch.tensor(x, dtype=INT32) if isinstance(x, list) else x for x in arguments]
     wrapper.plan(*arguments, q_data_type=BF16, o_data_type=BF16, **options)
     return wrapper

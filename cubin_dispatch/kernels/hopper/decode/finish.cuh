@@ -13,7 +13,7 @@ using Scratch = PartialRecords<kHeadDim>;
 // As many records in flight as fit beside the accumulators that are still waiting their turn.
 constexpr int kAppendBatch = kRowBlocks == 1 ? 16 : 8;
 constexpr int kRowLanes = kHeadDim > 64 ? 32 : 16;
-constexpr int kMergeBatch = kRowBlocks > 1 ? 12 : kRowLanes == 32 ? 24 : 16;
+constexpr int kMergeBatch = kRowBlocks > 1 ? 12 : kRowLanes == 32 ? 32 : 16;
 
 __device__ inline void sync_math_warps() { sync_threads<1, kMathThreads>(); }
 
@@ -82,7 +82,7 @@ __device__ inline void drain_rows(const Params& p, Exchange& exchange,
     const int theirs = work.first_record + work.num_chunks, count = work.later_records;
     if (!p.chunk_tiles) {
       Scratch(p).merge_into<kMergeBatch, kRowLanes>(total, theirs, count, record_row, column,
-                                                    is_live);
+                                                    row < live_rows);
     } else if (is_live) {
       Scratch(p).append_to<kAppendBatch>(total, theirs, count, record_row, column);
     }

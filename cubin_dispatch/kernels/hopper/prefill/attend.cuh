@@ -35,8 +35,10 @@ class PingPongBarrier {
   const int mine;
 };
 
-__device__ inline void multiply_keys(uint64_t queries, const KeyTile& tile, Logits& logits) {
-  const uint64_t keys = matrix_descriptor<KeyTile::kPanelBytes>(shared_address(&tile));
+__device__ inline void multiply_keys(uint64_t queries, const Shared& smem, int slot,
+                                     Logits& logits) {
+  const uint64_t keys = moved(matrix_descriptor<KeyTile::kPanelBytes>(shared_address(smem.keys)),
+                              slot * sizeof(KeyTile));
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < KeyTile::kRowBytes / 32; ++step) {
@@ -46,11 +48,12 @@ __device__ inline void multiply_keys(uint64_t queries, const KeyTile& tile, Logi
   wgmma_commit();
 }
 
-__device__ inline void multiply_values(const Weights& weights, const ValueTile& tile, Output& out,
-                                       bool accumulates) {
+__device__ inline void multiply_values(const Weights& weights, const Shared& smem, int slot,
+                                       Output& out, bool accumulates) {
   constexpr int kPanelStride = kTransposesValues ? 16 : ValueTile::kRows * ValueTile::kPanelBytes;
   const uint64_t values =
-      matrix_descriptor<ValueTile::kPanelBytes>(shared_address(&tile), kPanelStride);
+      moved(matrix_descriptor<ValueTile::kPanelBytes>(shared_address(smem.values), kPanelStride),
+            slot * sizeof(ValueTile));
   pin_registers(out);
   wgmma_fence();
 #pragma unroll
@@ -111,7 +114,7 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
   auto first = cursor_at(smem.key_barriers, rings.tiles_done);
   await_keys(first);
   ping_pong.await();
-  multiply_keys(queries, smem.keys[first.slot], logits);
+  multiply_keys(queries, smem, first.slot, logits);
   ping_pong.pass();
   fetch_custom_mask(p, work, rows, math_warp, first_key);
   wgmma_wait<0>();
@@ -122,15 +125,16 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
   const auto has_totals = [&] { return span_key != uniform(work.first_key); };
   const auto continues_span = [&] { return !kSpanKeys || first_key != span_key; };
   const auto step = [&](const Weights& previous, Weights& next) {
+    const int next_key = work.key_after(first_key);  // early, since a custom mask makes it slow
     auto values = cursor_at(smem.value_barriers, rings.tiles_done);
     auto keys = cursor_at(smem.key_barriers, ++rings.tiles_done);
     await_keys(keys);
     ping_pong.await();
-    multiply_keys(queries, smem.keys[keys.slot], logits);
+    multiply_keys(queries, smem, keys.slot, logits);
     await_values(values, first_key);
-    multiply_values(previous, smem.values[values.slot], out, continues_span());
+    multiply_values(previous, smem, values.slot, out, continues_span());
     ping_pong.pass();
-    first_key = work.key_after(first_key);
+    first_key = next_key;
     fetch_custom_mask(p, work, rows, math_warp, first_key);
     if constexpr (kOverlapsSoftmax) {
       wgmma_wait<1>();
@@ -152,7 +156,7 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
   const auto last_step = [&](const Weights& previous) {
     auto values = cursor_at(smem.value_barriers, rings.tiles_done++);
     await_values(values, first_key);
-    multiply_values(previous, smem.values[values.slot], out, continues_span());
+    multiply_values(previous, smem, values.slot, out, continues_span());
     wgmma_wait<0>();
     pin_registers(out);
     release_operand<kRewritesValues>(values);
@@ -220,7 +224,7 @@ __device__ inline void run_math(const Params& p, Shared& smem) {
     }
     queue.release_as_warp();
   }
-  if (smem.plan.tally.pieces > 0) merge_records(p, smem.plan, math_warp_index());
+  if (smem.plan.tally.pieces > 0) merge_records(p, smem, math_warp_index());
 }
 
 }  // namespace prefill

@@ -45,7 +45,6 @@ constexpr int kMaskBlocks = kHasCustomMask ? 256 : 1;
 
 // Barriers 1 to 3 are the ping-pong's.
 __device__ inline void sync_planners() { sync_threads<4, 32 * kMathWarps>(); }
-__device__ inline void sync_mergers() { sync_threads<5, 32 * kMathWarps + 32>(); }
 
 // The compiler would keep it in a register throughout, and kernels with totals have none to spare.
 __device__ inline int lane_index() {
@@ -147,7 +146,8 @@ struct Cuts {
 
 // How this launch divides its work: see plan.cuh.
 struct Plan : Cuts {
-  int thin_share;  // the clusters for which the densities were chosen
+  int thin_share;     // the clusters for which the densities were chosen
+  int thin_clusters;  // that start on thin work
   Tally tally;
 };
 
@@ -171,11 +171,11 @@ struct Shared {
   WorkTile work[kQueuedWork];
   Plan plan;
   Cuts no_cuts;  // for the dispatcher's guess
-  Barrier has_plan;
+  Barrier has_plan, has_records;
   Barrier wants_work;  // the cluster's loaders tell its first CTA that they are nearly through
   Barrier has_work_index;
   int work_index;
-  int thin_clusters;  // the dispatcher has no register for it
+  int own_pieces;  // the dispatcher has no register to count them in
   RingBarriers<kQueuedWork> work_barriers;
   RingBarriers<kQueryStages> query_barriers;
   RingBarriers<kStages> key_barriers, value_barriers;
@@ -203,7 +203,8 @@ struct QueryRow {
 template <int kDepth>
 __device__ inline void release_to_cluster(const RingCursor<kDepth>& ring) {
   __syncwarp();
-  if (lane_index() < cluster_size()) barrier_arrive_at(lane_index(), ring.barriers.free[ring.slot]);
+  if (::lane_index() < cluster_size())
+    barrier_arrive_at(::lane_index(), ring.barriers.free[ring.slot]);
 }
 
 template <bool kIsRewritten, int kDepth>

@@ -23,21 +23,18 @@ class WorkSource {
   __device__ bool fetches_first() const { return smem.plan.tally.pieces > 0; }
 
   __device__ int first() {
-    // A plan that takes long is likely to cut keys, and so to need the counters at once.
-    if (!__any_sync(kAllLanes, barrier_has_passed(smem.has_plan, 0)) && p.num_records > 0) {
-      await_opening();
-    }
+    wait_for_cluster();
+    // Without a guess there is time for this, and a plan that cuts keys needs the counters at once.
+    if (p.batch_size > 32 && p.num_records > 0) await_opening();
     barrier_wait(smem.has_plan, 0);
-    if (lane_index() == 0) smem.thin_clusters = thin_clusters_of(p, smem.plan);
-    __syncwarp();
-    if (fetches_first()) return fetch_for_cluster();
-    const int index = cluster_index() - (own_kind() == kThin ? 0 : smem.thin_clusters);
+    if (fetches_first()) return fetch_for_cluster(0);
+    const int index = cluster_index() - (own_kind() == kThin ? 0 : smem.plan.thin_clusters);
     return index < smem.plan.tally.loads[own_kind()].tiles ? index * kKinds + own_kind() : kNoWork;
   }
 
   // Whether the first work is what WorkOrder::kGuess finds.
   __device__ bool starts_as_guessed() const {
-    const bool follows_all_thin = smem.thin_clusters == smem.plan.tally.loads[kThin].tiles;
+    const bool follows_all_thin = smem.plan.thin_clusters == smem.plan.tally.loads[kThin].tiles;
     return !fetches_first() && (own_kind() == kThin || follows_all_thin);
   }
 
@@ -46,7 +43,7 @@ class WorkSource {
   __device__ int next(uint32_t round) {
     __syncwarp();
     if (cluster_rank() == 0) barrier_wait(smem.wants_work, round & 1);
-    return fetch_for_cluster();
+    return fetch_for_cluster(round + fetches_first());
   }
 
   __device__ void leave() {
@@ -57,10 +54,11 @@ class WorkSource {
  private:
   const Params& p;
   Shared& smem;
-  uint32_t fetches = 0;
   int kinds_spent = -1;  // until the counters are open
 
-  __device__ int own_kind() const { return cluster_index() < smem.thin_clusters ? kThin : kFull; }
+  __device__ int own_kind() const {
+    return cluster_index() < smem.plan.thin_clusters ? kThin : kFull;
+  }
 
   __device__ void await_opening() {
     if (kinds_spent < 0 && lane_index() == 0) WorkCounter(p).await_opening();
@@ -72,7 +70,8 @@ class WorkSource {
 #pragma unroll 1
     for (; kinds_spent < kKinds; ++kinds_spent) {
       const int kind = own_kind() ^ kinds_spent, tiles = smem.plan.tally.loads[kind].tiles;
-      const int clusters = kind == kThin ? smem.thin_clusters : num_clusters() - smem.thin_clusters;
+      const int clusters =
+          kind == kThin ? smem.plan.thin_clusters : num_clusters() - smem.plan.thin_clusters;
       const int dealt = fetches_first() ? 0 : clusters;
       if (dealt >= tiles) continue;
       const int index = dealt + WorkCounter(p).fetch(kind);
@@ -81,7 +80,7 @@ class WorkSource {
     return kNoWork;
   }
 
-  __device__ int fetch_for_cluster() {
+  __device__ int fetch_for_cluster(uint32_t earlier_fetches) {
     int work;
     if (cluster_rank() == 0) {
       await_opening();
@@ -91,10 +90,9 @@ class WorkSource {
     } else {
       if (lane_index() == 0) barrier_arrive_expecting(smem.has_work_index, sizeof(smem.work_index));
       __syncwarp();
-      barrier_wait(smem.has_work_index, fetches & 1);
+      barrier_wait(smem.has_work_index, earlier_fetches & 1);
       work = smem.work_index;
     }
-    ++fetches;
     return work;
   }
 };
@@ -102,13 +100,18 @@ class WorkSource {
 __device__ inline void run_dispatcher(const Params& p, Shared& smem) {
   WorkSource source(p, smem);
   WorkOrder order(p, smem);
-  uint32_t round = 0, queries_loaded = 0, pieces = 0;
+  if (lane_index() == 0) {
+    smem.no_cuts = {};
+    smem.own_pieces = 0;
+  }
+  __syncwarp();
+  uint32_t round = 0, queries_loaded = 0;
   // A small batch's first work is guessed while the plan is made, as if no keys were cut.
   // The search of a custom mask leaves no registers for that.
   constexpr int kNoPlan = -2;
   for (int next = kHasCustomMask ? source.first() : kNoPlan;;) {
     const auto queue = cursor_at(smem.work_barriers, round);
-    queue.wait_until_free();
+    if (round > 0) queue.wait_until_free();
     WorkTile& work = smem.work[queue.slot];
     const bool guesses = !kHasCustomMask && next == kNoPlan;
     const bool found = (guesses ? p.batch_size <= 32 : next != WorkSource::kNoWork) &&
@@ -127,7 +130,7 @@ __device__ inline void run_dispatcher(const Params& p, Shared& smem) {
     if (!found) trap();  // the lengths have changed since the plan
     if constexpr (kHasCustomMask) skip_hidden_tiles(p, work);
     barrier_arrive(queue.full());
-    pieces += work.first_record >= 0;
+    if (lane_index() == 0 && work.first_record >= 0) ++smem.own_pieces;
     if (work.num_tiles > 0)
       load_queries(p, smem, work, cursor_at(smem.query_barriers, queries_loaded++));
     next = source.next(round++);
@@ -136,10 +139,10 @@ __device__ inline void run_dispatcher(const Params& p, Shared& smem) {
   __syncwarp();
   // Watches the math warps until they have finished the last work tile.
   if (round > 0) cursor_at(smem.work_barriers, round - 1 + kQueuedWork).wait_until_free();
-  if (smem.plan.tally.pieces == 0) return;
-  if (lane_index() == 0) WorkCounter(p).exchange_pieces(pieces, smem.plan.tally.pieces);
-  __syncwarp();
-  sync_mergers();
+  if (smem.plan.tally.pieces > 0 && lane_index() == 0) {
+    WorkCounter(p).exchange_pieces(smem.own_pieces, smem.plan.tally.pieces);
+    barrier_arrive(smem.has_records);
+  }
 }
 
 }  // namespace prefill

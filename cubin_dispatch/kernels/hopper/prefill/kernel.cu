@@ -13,13 +13,14 @@ __device__ inline void init_barriers(Shared& smem) {
   const int ctas = cluster_size();
   barrier_init(smem.wants_work, ctas);
   barrier_init(smem.has_work_index, 1);
+  barrier_init(smem.has_records, 1);
   barrier_init(smem.has_plan, 32 * kMathWarps);
   smem.work_barriers.init(32, 32 * kLoaderWarps + 128 * kHasWideners + kMathWarps);
   smem.query_barriers.init(1, kMathWarps);
   const auto init_feed = [&](bool is_rewritten, RingBarriers<kStages>& ring,
                              RingBarriers<kRawStages>& landing) {
     if (is_rewritten) {
-      landing.init(kFillArrivals * kLoaderWarps, kRewriterWarps * ctas);
+      landing.init(kFillArrivals * kLoaderWarps, kRewriterWarps * (32 + ctas - 1));
       ring.init(kRewriterWarps, kMathWarps);
     } else {
       ring.init(kFillArrivals * kLoaderWarps, kMathWarps * ctas);
@@ -41,15 +42,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       prefetch_tensor_map(p.v_map);
     }
   }
-  clear(smem.plan);
-  clear(smem.no_cuts);
-  sync_cluster();
+  __syncwarp();
+  arrive_in_cluster();  // each warp waits for the barriers only when it needs them
   wait_for_previous_grid();
   let_next_grid_start();
   if (static_cast<uint32_t>(math_warp_index()) < kMathWarps) {
     make_plan(p, smem);
+    wait_for_cluster();
     barrier_arrive(smem.has_plan);
-  } else if (blockIdx.x == 0 && warp_index() == 0 && elect_one()) {
+  } else if (blockIdx.x == 0 && warp_index() == 1 && elect_one()) {
     WorkCounter(p).open();
   }
   __syncwarp();
@@ -57,16 +58,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     shrink_registers_to<kFeederRegisters>();
     if (warp == kLoaderWarps) {
-      run_dispatcher(p, smem);
+      run_dispatcher(p, fresh_dynamic_shared<Shared>());
     } else {
+      wait_for_cluster();
       run_loader(p, smem, warp);
     }
   } else if (kHasWideners && warp >= 4 + kMathWarps) {
     shrink_registers_to<kWidenerRegisters>();
+    wait_for_cluster();
     run_widener(p, smem, warp % 4);
   } else {
     grow_registers_to<kMathRegisters>();
-    run_math(p, smem);
+    run_math(p, fresh_dynamic_shared<Shared>());
   }
   __syncwarp();
   sync_cluster();  // the other CTA may still be freeing slots here

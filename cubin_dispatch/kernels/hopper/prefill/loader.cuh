@@ -54,7 +54,7 @@ class Feed {
 __device__ inline void run_loader(const Params& p, Shared& smem, int warp) {
   // V is needed one step after K. Rewriting already delays it that much.
   constexpr int kValueLag = kRewritesValues && !kHasWideners ? 0 : 1;
-  constexpr int kTilesOfNotice = 2;  // covers the dispatcher's trips to memory
+  constexpr int kTilesOfNotice = 3;  // covers the dispatcher's trips to memory
   RingCursor<kQueuedWork> queue{smem.work_barriers};
   Feed<false> keys(smem, warp);
   Feed<true> values(smem, warp);

@@ -92,7 +92,8 @@ __device__ inline void merge_heads(const Params& p, const TokenRecords& records,
 }
 
 // A unit is the heads of one token that a warp takes together. Each warp has a run of units.
-__device__ inline void merge_records(const Params& p, const Plan& plan, int math_warp) {
+__device__ inline void merge_records(const Params& p, Shared& smem, int math_warp) {
+  const Plan& plan = smem.plan;
   constexpr int kFewLanes = 8, kManyLanes = kValueDim > 64 ? 32 : 16;
   const uint32_t tokens = __reduce_add_sync(kAllLanes, plan.tally.window_tokens[lane_index()]);
   const uint32_t warps = kMathWarps * gridDim.x;
@@ -101,13 +102,12 @@ __device__ inline void merge_records(const Params& p, const Plan& plan, int math
       (num_heads(p) * (has_few_rows ? kManyLanes : kFewLanes) + 31) / 32;
   const uint32_t units = units_of_token * tokens, each = (units + warps - 1) / warps;
   const uint32_t first = (math_warp * gridDim.x + blockIdx.x) * each;
-  if (first >= units) return sync_mergers();
   TokenRecords records;
 #pragma unroll 1
   for (uint32_t unit = first; unit < min(first + each, units); ++unit) {
     const uint32_t number = unit / units_of_token, in_token = unit - number * units_of_token;
     records.move_to(p, plan, number);
-    if (unit == first) sync_mergers();
+    barrier_wait_watched(smem.has_records, 0);
     if (has_few_rows) {
       merge_heads<kManyLanes>(p, records, in_token);
     } else {

@@ -96,7 +96,7 @@ class WorkOrder {
     describe_job(job, work);
     const KeyRange live = job.live(p);
     const uint32_t head_tile_work = job.token_tiles(p) * splits;
-    const int heads_in_l2 = max(p.l2_keys / static_cast<uint32_t>(live.end - live.begin + 1), 1u);
+    const int heads_in_l2 = fmaxf(p.l2_keys * fast_reciprocal(live.end - live.begin + 1), 1);
     const uint32_t head_tiles = p.head_tiles >> job.pairs_heads(p);
     const uint32_t section_kv_heads = min(0x80000000u >> __clz(heads_in_l2), head_tiles);
     const uint32_t section = min(section_kv_heads * p.head_tiles_per_kv_head, head_tiles);

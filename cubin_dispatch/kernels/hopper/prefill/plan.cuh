@@ -110,29 +110,6 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   return true;
 }
 
-// `smem.plan` starts as zeros. The jobs are counted again whenever they have changed.
-__device__ inline void make_plan(const Params& p, Shared& smem) {
-  Plan& plan = smem.plan;
-  bool may_share = kSharesPrefixes && p.finds_prefixes, may_cut = p.num_records > 0;
-#pragma unroll 1
-  while (true) {
-    if (may_share) glance_at_tables(p, plan);
-    for_each_window(p, plan, [&](int window, const Job& job) { add_window(p, plan, window, job); });
-    sync_planners();
-    const bool shares = may_share && looks_shared(p, plan);
-    may_share = false;
-    if (shares) {
-      get_shared_prefixes(p, smem);
-    } else if (may_cut && choose_densities(p, smem)) {
-      may_cut = false;
-    } else {
-      return;
-    }
-    clear(plan.tally);
-    sync_planners();
-  }
-}
-
 // Full work tiles are long, so they get as many clusters as make their last wave a whole one.
 __device__ inline int left_by_whole_waves(int full_tiles, int share) {
   const float waves = full_tiles * fast_reciprocal(max(num_clusters() - share, 1));
@@ -152,6 +129,34 @@ __device__ inline int thin_clusters_of(const Params& p, const Plan& plan) {
           : left_by_whole_waves(full_tiles, is_cut ? plan.thin_share : thin_share(p, plan.tally));
   const int most = min(p.saturating_clusters, num_clusters() - 1);
   return min(max(min(share, most), num_clusters() - full_tiles), thin_tiles);
+}
+
+// The jobs are counted again whenever they have changed.
+__device__ inline void make_plan(const Params& p, Shared& smem) {
+  Plan& plan = smem.plan;
+  clear(plan);
+  sync_planners();
+  bool may_share = kSharesPrefixes && p.finds_prefixes, may_cut = p.num_records > 0;
+#pragma unroll 1
+  while (true) {
+    if (may_share) glance_at_tables(p, plan);
+    for_each_window(p, plan, [&](int window, const Job& job) { add_window(p, plan, window, job); });
+    sync_planners();
+    const bool shares = may_share && looks_shared(p, plan);
+    may_share = false;
+    if (shares) {
+      get_shared_prefixes(p, smem);
+    } else if (may_cut && choose_densities(p, smem)) {
+      may_cut = false;
+    } else {
+      break;
+    }
+    clear(plan.tally);
+    sync_planners();
+  }
+  const int thin_clusters = thin_clusters_of(p, plan);
+  if (planner_index() == 0) plan.thin_clusters = thin_clusters;
+  __syncwarp();
 }
 
 }  // namespace prefill

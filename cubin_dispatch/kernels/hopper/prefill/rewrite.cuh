@@ -90,7 +90,12 @@ __device__ inline void rewrite_tile(const Params& p, Shared& smem, uint32_t numb
     widen_tile(p, smem.raw_values()[landed.slot], smem.values[ring.slot], warp);
   }
   fence_async_proxy();
-  release_to_cluster(landed);
+  // Every lane arrives here, so that racecheck can follow the hand-over.
+  barrier_arrive(landed.barriers.free[landed.slot]);
+  __syncwarp();
+  if (lane_index() == 0 && cluster_size() == 2) {
+    barrier_arrive_at(cluster_rank() ^ 1, landed.barriers.free[landed.slot]);
+  }
   if (lane_index() == 0) barrier_arrive(ring.full());
 }
 

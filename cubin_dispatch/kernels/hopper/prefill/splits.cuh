@@ -94,7 +94,7 @@ class SplitChoice {
   }
 
   __device__ float estimate(const Outcome& all, bool merges_anyway) const {
-    constexpr float kMergeCost = 4, kMergeCostOfPiece = 0.2f, kLeastGain = 1.02f;
+    constexpr float kMergeCost = 7, kMergeCostOfPiece = 0.2f, kLeastGain = 1.04f;
     const float record_cost = lane_index() == 0 ? 0 : kind == kThin ? 0.25f : 1.5f;
     const float longest_splits = lane_index() ? splits() : 1;
     const float overhead = kStartCost + record_cost;

@@ -24,7 +24,8 @@ struct RowState {
   float sum[2] = {0, 0};  // over this thread's keys alone
   float rescale[2];       // what the output must be multiplied by, if `must_rescale`
   bool must_rescale;
-  bool is_plain;  // the scale can wait until the exponent, and nothing else is applied
+  bool is_plain;        // the scale can wait until the exponent, and nothing else is applied
+  float late_scale[2];  // what of it is left for the exponent
   uint32_t mask_bits[2];
 
   __device__ RowState(const Params& p, const WorkTile& work, int math_warp) {
@@ -43,6 +44,12 @@ struct RowState {
       if (row.token >= work.num_tokens) scale[half] = 1e-37f;
     }
     is_plain = __all_sync(kAllLanes, scale[0] > 0 && scale[1] > 0) && p.soft_cap == 0 && !p.alibi;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      late_scale[half] = is_plain ? scale[half] : 1;
+      // Changes nothing, but where registers allow, keeps it from being chosen again in each tile.
+      if (kMathRegisters >= 224) late_scale[half] = __shfl_sync(kAllLanes, late_scale[half], 0, 4);
+    }
   }
 
   // Such a row takes its weights the slow way in every tile: see kLargeLogit.
@@ -214,7 +221,7 @@ __device__ inline void raise_max(const Params& p, RowState& rows, const Logits& 
 // alone, so that its bits do not depend on its neighbours.
 __device__ inline void exponentiate(const Params& p, RowState& rows, const Logits& logits,
                                     bool wants_max, Weights& weights) {
-  const float scale[2] = {rows.is_plain ? rows.scale[0] : 1, rows.is_plain ? rows.scale[1] : 1};
+  const float scale[2] = {rows.late_scale[0], rows.late_scale[1]};
   uint32_t asking[2] = {kAllLanes, kAllLanes};
   float sum[2];
   if (!wants_max) {
@@ -244,8 +251,7 @@ __device__ inline void take_weights(const Params& p, const WorkTile& work, RowSt
   if (!rows.is_plain) shape_logits(p, work, rows, math_warp, first_key, logits);
   if constexpr (kHasCustomMask) apply_custom_mask(rows, logits);
   if (needs_mask) mask_logits(p, work, math_warp, first_key, logits);
-  // ALiBi raises the maximum in every tile, and statistics name the true one.
-  exponentiate(p, rows, logits, is_first || p.alibi || p.softmax_stats, weights);
+  exponentiate(p, rows, logits, is_first || p.finds_every_max, weights);
 }
 
 }  // namespace prefill
