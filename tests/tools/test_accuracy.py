@@ -45,7 +45,7 @@ def test_a_run_fills_every_table_of_the_page(saved_run, tmp_path):
     page = shutil.copy(report.PAGE, tmp_path / "page.md")
     report.main([str(saved_run), "--page", str(page)])
     text = page.read_text()
-    assert "one emulator. The model is `a/model`, with 2 layers, on 40 tokens" in text
+    assert "`a/model`, with 2 layers, on 40 tokens, measured on one emulator" in text
     assert text.count("| Prefill | e4m3 | e4m3 | ") == 3 and text.count("| Sparse MLA | bf16") == 2
     assert "| 30 keys | 70 keys |" in text and "| Sink of 14 |" in text
 
@@ -54,7 +54,7 @@ def test_a_run_fills_every_table_of_the_page(saved_run, tmp_path):
     ("change", "told"),
     [
         (lambda rows: [rows[0] | {"error": 0.5}, *rows], "over its limit"),
-        (lambda rows: [row for row in rows if row["layer"] is None], "--real-model"),
+        (lambda rows: [row for row in rows if row["layer"] is not None], "accuracy-data"),
     ],
 )
 def test_a_failed_or_partial_run_is_not_published(saved_run, tmp_path, change, told):
@@ -93,3 +93,12 @@ def test_quantized_layers_are_scaled_back_to_the_models_attention():
         for x in (FP16, E4M3)
     )
     assert 0 < (narrow - wide).norm() / wide.norm() < 0.08
+
+
+def test_a_run_without_a_real_model_leaves_that_table(saved_run, tmp_path):
+    page, run = shutil.copy(report.PAGE, tmp_path / "page.md"), json.loads(saved_run.read_text())
+    drawn = [row for row in run["rows"] if row["layer"] is None]
+    (tmp_path / "run.json").write_text(json.dumps(run | {"rows": drawn}))
+    report.main([f"{tmp_path}/run.json", "--page", str(page)])
+    before, after = (x.read_text().split("## On a real model") for x in (report.PAGE, page))
+    assert after[1] == before[1] and "emulator" in after[0]

@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None, device: str = "cuda") -> int:
         "--real-model",
         type=Path,
         metavar="FILE",
-        help="from `python -m tools.check_real_model capture`; without it, that table is left out",
+        help="from `python -m tools.check_real_model capture`; without it, that table stays",
     )
     arguments = parser.parse_args(argv)
     if arguments.real_model and not arguments.real_model.is_file():

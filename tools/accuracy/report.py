@@ -10,6 +10,7 @@ from tools.accuracy.rows import Row, sections
 from tools.bench.report import ReportError, fill_page
 
 PAGE = Path(__file__).parents[2] / "docs" / "accuracy.md"
+_MODEL = "accuracy-model"
 
 
 def publish(results: Path, page: Path, *, with_failures: bool = False) -> None:
@@ -17,14 +18,16 @@ def publish(results: Path, page: Path, *, with_failures: bool = False) -> None:
     rows = [Row(**row) for row in run["rows"]]
     if not with_failures and (failures := [row for row in rows if row.failed]):
         raise ReportError(f"{failures[0]} is over its limit. Pass --with-failures to publish it.")
-    if not (real := [row for row in rows if row.layer is not None]):
-        raise ReportError("the run has no real model. Measure again, with --real-model.")
-    setup = (
-        f"Measured in a single run on one {run['device']}. The model is `{real[0].data}`, with "
-        f"{len({row.layer for row in real})} layers, on {real[0].keys} tokens."
-    )
-    text = fill_page(page.read_text("utf-8"), {"accuracy-setup": setup, **sections(rows)})
-    page.write_text(text, encoding="utf-8")
+    text, tables = page.read_text("utf-8"), sections(rows)
+    tables["accuracy-setup"] = f"Generated data was measured on one {run['device']}."
+    if real := [row for row in rows if row.layer is not None]:
+        tables[_MODEL] = (
+            f"This is `{real[0].data}`, with {len({row.layer for row in real})} layers, on "
+            f"{real[0].keys} tokens, measured on one {run['device']}.\n\n{tables[_MODEL]}"
+        )
+    else:  # that section names its own card, so it can stay
+        tables[_MODEL] = text.partition(f"<!-- bench:{_MODEL} -->")[2].partition("<!--")[0].strip()
+    page.write_text(fill_page(text, tables), encoding="utf-8")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -3,6 +3,7 @@
 Only a fresh interpreter can measure this. It prints the microseconds and the result's error.
 """
 
+import compileall
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ REPOSITORY = Path(__file__).parents[2]
 
 
 def measure_in_subprocess() -> tuple[float, float]:
+    compileall.compile_dir(REPOSITORY / "cubin_dispatch", quiet=1)  # as pip does
     command = [sys.executable, "-m", __name__]
     output = subprocess.check_output(command, cwd=REPOSITORY, text=True, timeout=120)
     microseconds, error = output.split()[-2:]
