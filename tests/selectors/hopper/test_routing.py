@@ -71,8 +71,8 @@ def test_a_workspace_that_only_prefill_fits_in_is_still_enough(monkeypatch):
 @pytest.mark.parametrize(("size", "kernel"), [(16 << 20, "decode"), (256, "prefill")])
 def test_any_workspace_is_enough_for_a_decode_step_with_alibi(size, kernel):
     case = Batch("decode", [(1, 40)] * 3, device="cpu")
-    wrapper = case.planned(pos_encoding_mode="ALIBI")
     with cubin_dispatch.dry_run():
+        wrapper = case.planned(pos_encoding_mode="ALIBI")
         wrapper.reset_workspace_buffer(torch.empty(size, dtype=torch.uint8), torch.empty(0))
     assert kernel_of(lambda: wrapper.run(*case.tensors)) == kernel
 
