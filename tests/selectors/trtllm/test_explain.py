@@ -43,7 +43,7 @@ def test_shows_the_key_the_kernel_and_the_launch(explain, arch, kernel):
 def test_says_why_there_is_none_and_what_is_near(explain):
     printed = explain("--arch", "sm_100", "--page-size", 8, status=1)
     assert "no sm_100 decode kernel" in printed and "page size of kv_cache[0]: 16 or 32" in printed
-    assert "Pad it to 80" in explain("--arch", "sm_90", "--head-dim", 72, status=1)
+    assert "Pad it to 80" in explain("--arch", "sm_90", "--head-dim", 76, status=1)
 
 
 def test_nvfp4(explain):
