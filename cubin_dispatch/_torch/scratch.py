@@ -18,9 +18,8 @@ if TYPE_CHECKING:
 
 _MAX_KEPT_BYTES = 32 << 20
 _GRANULE = 1 << 20
-_TINY_BYTES = (
-    128  # an unsplit prefill's; so little can come from the driver, outside all of torch's pools
-)
+# An unsplit prefill's; so little can come from the driver, outside all of torch's pools.
+_TINY_BYTES = 128
 
 Scratch = tuple[int, int, torch.Tensor | None]  # the address, the size, and what a launch must hold
 

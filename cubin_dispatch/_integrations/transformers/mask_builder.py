@@ -119,5 +119,6 @@ def build_mask(
         window_right=pattern.reach,
         bits=bits,
         sequence_offsets=sequence_offsets,
-        is_open=not pattern.causal and pattern.reach is None and bits is sequence_offsets is None,
+        is_open=not pattern.causal
+        and all(limit is None for limit in (pattern.reach, bits, sequence_offsets)),
     )

@@ -17,10 +17,14 @@ def head_dim_step(kv_dtype: DType) -> int:
     return 16 // kv_dtype.itemsize
 
 
+def has_custom_mask(problem: AttentionProblem) -> bool:
+    return bool(problem.mask_bits or problem.prefix_lens or problem.key_ranges)
+
+
 def _mask_of(problem: AttentionProblem) -> Mask:
     if problem.draft_mask is not None:
         return Mask.DRAFT
-    if problem.mask_bits or problem.prefix_lens or problem.key_ranges:
+    if has_custom_mask(problem):
         return Mask.CUSTOM
     if problem.chunk_size is not None:
         return Mask.CHUNKED

@@ -8,7 +8,7 @@ from cubin_dispatch._core.launch import Address, FieldValue, LaunchSpec, Selecti
 from cubin_dispatch._core.problem import AttentionProblem, Device, Operand, Phase, Workspace
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._hopper.abi import KEY, PrefillParams
-from cubin_dispatch.selectors._hopper.index import HEAD_DIM_STEP, HopperIndex
+from cubin_dispatch.selectors._hopper.index import HEAD_DIM_STEP, HopperIndex, has_custom_mask
 from cubin_dispatch.selectors._hopper.operands import (
     GQA_FEATURES,
     MAX_TOKENS,
@@ -64,9 +64,8 @@ def _choose_heads_per_tile(problem: AttentionProblem, tile_rows: int) -> int:
 
 
 def _can_pair_heads(problem: AttentionProblem, heads_per_tile: int) -> bool:
-    has_mask = problem.mask_bits or problem.prefix_lens or problem.key_ranges
     is_even = problem.query.shape[1] // heads_per_tile % 2 == 0
-    return is_even and problem.page_table is not None and not has_mask
+    return is_even and problem.page_table is not None and not has_custom_mask(problem)
 
 
 def _is_chunk_among_decodes(problem: AttentionProblem, tokens_per_tile: int) -> bool:
@@ -170,16 +169,9 @@ def _may_split(problem: AttentionProblem) -> bool:
 def finds_prefixes(problem: AttentionProblem) -> bool:
     """A group's tokens must all see the whole prefix alike, wherever they stand after it."""
     table = problem.page_table
-    masks = (
-        problem.window_left,
-        problem.chunk_size,
-        problem.mask_bits,
-        problem.prefix_lens,
-        problem.key_ranges,
-    )
-    if table is None or table.strides[1] or problem.alibi or any(x is not None for x in masks):
+    if table is None or table.strides[1] or problem.alibi or has_custom_mask(problem):
         return False
-    return _may_split(problem)
+    return problem.window_left is None and problem.chunk_size is None and _may_split(problem)
 
 
 def _split_fields(problem: AttentionProblem, kernel_value_dim: int) -> dict[str, FieldValue]:
