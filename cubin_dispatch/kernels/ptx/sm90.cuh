@@ -168,11 +168,12 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// The two halves of that, for a warp that has other things to do between them. A lone CTA meets in
-// the first: its wait would be a `bar.sync`, which all warps must reach at one instruction.
+// The two halves of that, but ordering only what fence_barrier_init has, for a warp that has other
+// things to do between them. A lone CTA meets in the first: its wait would be a `bar.sync`, which
+// all warps must reach at one instruction.
 __device__ inline void arrive_in_cluster() {
   if (cluster_size() == 1) return __syncthreads();
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
 __device__ inline void wait_for_cluster() {

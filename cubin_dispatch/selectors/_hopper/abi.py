@@ -155,7 +155,8 @@ class PrefillParams(ctypes.Structure):
         ("key_alignment", c_int32),  # of a work tile's first key
         ("l2_keys", c_uint32),  # how many keys, with their values, L2 keeps
         ("num_records", c_int32),  # partial results of one token that scratch holds; 0: no splits
-        ("finds_prefixes", c_int32),
+        ("finds_prefixes", c_int32),  # without records, only to keep shared keys in L2
+        ("schedule", c_int32),  # which of the two that the kernel keeps
         ("saturating_clusters", c_int32),  # so many, on thin work, use all the memory bandwidth
         ("thin_cost", c_float),  # of a key tile of thin work, where one of full work costs 1
         ("pairs_heads", c_int32),  # on thin work, a cluster's two CTAs each take a tile of heads

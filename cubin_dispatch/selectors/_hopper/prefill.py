@@ -166,12 +166,16 @@ def _may_split(problem: AttentionProblem) -> bool:
     return has_room and kv_capacity(problem) > _MOST_UNSPLIT_KEYS
 
 
-def finds_prefixes(problem: AttentionProblem) -> bool:
+def _may_share_pages(problem: AttentionProblem) -> bool:
     """A group's tokens must all see the whole prefix alike, wherever they stand after it."""
     table = problem.page_table
     if table is None or table.strides[1] or problem.alibi or has_custom_mask(problem):
         return False
-    return problem.window_left is None and problem.chunk_size is None and _may_split(problem)
+    return problem.window_left is None and problem.chunk_size is None
+
+
+def finds_prefixes(problem: AttentionProblem) -> bool:
+    return _may_share_pages(problem) and _may_split(problem)
 
 
 def _split_fields(problem: AttentionProblem, kernel_value_dim: int) -> dict[str, FieldValue]:
@@ -181,7 +185,6 @@ def _split_fields(problem: AttentionProblem, kernel_value_dim: int) -> dict[str,
         "num_records": (_scratch_bytes(problem.workspace) - _RECORDS_START) // record_bytes
     }
     if finds_prefixes(problem):
-        fields["finds_prefixes"] = smaller(problem.batch_size - 1, 1)
         fields["query"] = Address.of(query, 16)
         fields["q_token_bytes"], fields["q_head_bytes"] = query.stride_bytes[:2]
     return fields
@@ -229,6 +232,8 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         "saturating_clusters": math.ceil(_SATURATING_SHARE * device.sm_count / thin_ctas),
         "thin_cost": _THIN_COST[problem.query.dtype.itemsize],
         "pairs_heads": thin_ctas - 1,
+        "finds_prefixes": smaller(problem.batch_size - 1, 1) if _may_share_pages(problem) else 0,
+        "schedule": int(bool(problem.window_left or problem.chunk_size or not problem.causal)),
     }
     # Each address costs host time. V's ends are gathered even beside TMA.
     if uses_tma(problem):

@@ -39,17 +39,24 @@ constexpr int kFeederRegisters = kLaunchRegisters +
                                  kMathGroups * (kLaunchRegisters - kMathRegisters) +
                                  kHasWideners * (kLaunchRegisters - kWidenerRegisters);
 constexpr int kQueuedWork = 4, kRawStages = 2;
-constexpr bool kSharesPrefixes = !kHasCustomMask;
+constexpr bool kSharesPrefixes = !kHasCustomMask, kSavesSchedules = !kHasCustomMask;
 constexpr int kMostSplitRequests = 1024;  // later ones neither are cut nor share a prefix
 constexpr int kMaskBlocks = kHasCustomMask ? 256 : 1;
+
+__device__ inline void await_inputs() {
+  __syncwarp();
+  wait_for_previous_grid();
+  let_next_grid_start();
+}
 
 // Barriers 1 to 3 are the ping-pong's.
 __device__ inline void sync_planners() { sync_threads<4, 32 * kMathWarps>(); }
 
-// The compiler would keep it in a register throughout, and kernels with totals have none to spare.
-__device__ inline int lane_index() {
-  return kSpanKeys ? fresh_thread_index() % 32 : ::lane_index();
-}
+// Nothing that follows from it is worked out early and kept in a register.
+__device__ inline int fresh_lane_index() { return fresh_thread_index() % 32; }
+
+// Kernels with totals have no register to spare.
+__device__ inline int lane_index() { return kSpanKeys ? fresh_lane_index() : ::lane_index(); }
 
 __device__ inline int math_warp_index() { return warp_index() - 4; }
 __device__ inline int planner_index() { return threadIdx.x - 128; }  // the math warps make the plan
@@ -78,7 +85,7 @@ union WarpOutput {
 // Some tokens of one request, times some query heads of one KV head. Rows count heads first.
 // The two CTAs of a cluster have neighbouring tokens and the same keys, and each loads half of
 // those. A thin tile has too few tokens for that, so they may have neighbouring heads instead.
-struct WorkTile {
+struct WorkExtent {
   int request;  // negative: there is no more work
   int first_token, num_tokens, first_position;
   int first_head, kv_head;
@@ -86,17 +93,20 @@ struct WorkTile {
   KeyRange live;   // keys outside it may hold anything
   KeyRange plain;  // keys inside it need no mask
   int first_key, num_tiles;
-  float logit_scale, out_scale;
   int corrupt;
   int sharers;       // the CTAs that share the loads of its keys
   int is_streamed;   // no other work tile reads its keys
   int is_group;      // then first_token is a place in the token list
   int first_record;  // negative: the tile has all its tokens' keys, and writes the output
+};
+
+struct WorkTile : WorkExtent {
+  float logit_scale, out_scale;
 
   // The rest is for custom masks.
-  int prefix_len, tokens_left;
   int64_t mask_bit, mask_pitch;  // where the first token's row of mask_bits starts, and its length
-  int first_block_key, last_seen_key, block_tiles_log2;
+  int prefix_len, tokens_left, first_block_key, last_seen_key;
+  uint8_t block_tiles_log2;
   uint8_t hidden_blocks[kMaskBlocks];  // how many blocks of tiles to skip, from each one on
 
   __device__ int last_key() const {
@@ -119,6 +129,10 @@ struct WorkTile {
   }
 };
 
+struct Span {
+  int start, length;
+};
+
 // A thin work tile has rows for only one warpgroup.
 constexpr int kFull = 0, kThin = 1, kKinds = 2;
 
@@ -134,21 +148,54 @@ struct Tally {
   Load loads[kKinds];
   int pieces;        // work tiles that write records, counted for each CTA of a cluster
   int group_splits;  // the most of any group
+  int deepest;       // kMostSplitRequests * the longest mean of any full request, + that request
   uint32_t window_classes[32];
   int window_records[32], window_tokens[32];
 };
 
-// Which jobs there are, and how their keys are cut. Zeros leave every request whole.
-struct Cuts {
-  int keys_seen_twice, num_groups, shared_tokens;
-  float density[kKinds];  // pieces for each key tile of a job; 0: none is cut
+// See survey.cuh.
+struct Survey {
+  uint64_t warp_digests[kSavesSchedules ? kMathWarps : 1];
+  uint16_t warp_repeats[kSavesSchedules ? kMathWarps : 1];  // see glance_at_tables
+  uint32_t window_digests[kSavesSchedules ? 32 : 1];
 };
 
-// How this launch divides its work: see plan.cuh.
-struct Plan : Cuts {
-  int thin_share;     // the clusters for which the densities were chosen
-  int thin_clusters;  // that start on thin work
+// See last_wave.cuh.
+struct Offcut {
+  int request;
+  Span query, keys;
+  int splits;  // 0: there is none
+};
+
+// How the work is divided. Zeros leave every request whole.
+struct Division {
+  float density[kKinds];  // pieces for each key tile of a job; 0: none is cut
+  int thin_share;         // the clusters for which the densities were chosen
+  int thin_clusters;      // that start on thin work
+  Offcut offcut;
   Tally tally;
+};
+
+// See plan.cuh.
+struct Plan : Survey, Division {
+  uint64_t fingerprint;  // of all that the division depends on: see schedule.cuh
+  uint64_t saved_for;    // the fingerprint that the saved division is right for
+  int keys_seen_twice, num_groups, shared_tokens;
+};
+
+// See order.cuh.
+struct OrderCursor {
+  uint32_t classes;  // those not yet passed
+  uint32_t window;   // of the 32 jobs that the lanes look at
+  int passed;        // work before them
+};
+
+// What the dispatcher has no registers for.
+struct Progress {
+  OrderCursor order;
+  int own_kind;
+  int kinds_spent, looks;
+  int own_pieces;
 };
 
 // The first planners take a word each.
@@ -166,16 +213,15 @@ struct Shared {
   // K's landing stages and then V's, for those that are rewritten.
   uint8_t raw[kRawStages *
                   (kRewritesKeys * sizeof(RawKeyTile) + kRewritesValues * sizeof(RawValueTile)) +
-              16];
+              16 * !kRewritesValues];
   float2 total_max_and_sum[kSpanKeys ? kTileRows : 1];
   WorkTile work[kQueuedWork];
   Plan plan;
-  Cuts no_cuts;  // for the dispatcher's guess
-  Barrier has_plan, has_records;
+  Barrier has_survey, has_plan, has_records;
   Barrier wants_work;  // the cluster's loaders tell its first CTA that they are nearly through
   Barrier has_work_index;
   int work_index;
-  int own_pieces;  // the dispatcher has no register to count them in
+  Progress progress;
   RingBarriers<kQueuedWork> work_barriers;
   RingBarriers<kQueryStages> query_barriers;
   RingBarriers<kStages> key_barriers, value_barriers;
@@ -187,9 +233,7 @@ struct Shared {
   }
 };
 static_assert(sizeof(Shared) == kSharedBytes, "the index's shared memory size is stale");
-constexpr int kTileMemoryBytes = sizeof(Shared::queries) + sizeof(Shared::keys) +
-                                 sizeof(Shared::values) + sizeof(Shared::output) +
-                                 sizeof(Shared::raw);
+constexpr int kStageBytes = sizeof(Shared::queries) + sizeof(Shared::keys) + sizeof(Shared::values);
 
 struct QueryRow {
   int token, head;  // token counts from the work's first

@@ -14,6 +14,7 @@ __device__ inline void init_barriers(Shared& smem) {
   barrier_init(smem.wants_work, ctas);
   barrier_init(smem.has_work_index, 1);
   barrier_init(smem.has_records, 1);
+  barrier_init(smem.has_survey, 32 * kMathWarps);
   barrier_init(smem.has_plan, 32 * kMathWarps);
   smem.work_barriers.init(32, 32 * kLoaderWarps + 128 * kHasWideners + kMathWarps);
   smem.query_barriers.init(1, kMathWarps);
@@ -44,15 +45,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncwarp();
   arrive_in_cluster();  // each warp waits for the barriers only when it needs them
-  wait_for_previous_grid();
-  let_next_grid_start();
-  if (static_cast<uint32_t>(math_warp_index()) < kMathWarps) {
-    make_plan(p, smem);
-    wait_for_cluster();
-    barrier_arrive(smem.has_plan);
-  } else if (blockIdx.x == 0 && warp_index() == 1 && elect_one()) {
-    WorkCounter(p).open();
-  }
+  if (static_cast<uint32_t>(math_warp_index()) < kMathWarps) make_plan(p, smem);
   __syncwarp();
   const int warp = warp_index();
   if (warp < 4) {
@@ -60,11 +53,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (warp == kLoaderWarps) {
       run_dispatcher(p, fresh_dynamic_shared<Shared>());
     } else {
+      await_inputs();
+      if (blockIdx.x == 0 && warp == 1) WorkCounter(p).open(p.num_records > 0);
+      __syncwarp();
       wait_for_cluster();
       run_loader(p, smem, warp);
     }
   } else if (kHasWideners && warp >= 4 + kMathWarps) {
     shrink_registers_to<kWidenerRegisters>();
+    await_inputs();
     wait_for_cluster();
     run_widener(p, smem, warp % 4);
   } else {

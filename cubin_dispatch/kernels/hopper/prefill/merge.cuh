@@ -55,6 +55,11 @@ class TokenRecords {
   }
 };
 
+__device__ inline float4 weighted_sum(float4 sum, float4 part, float weight) {
+  return {fmaf(part.x, weight, sum.x), fmaf(part.y, weight, sum.y), fmaf(part.z, weight, sum.z),
+          fmaf(part.w, weight, sum.w)};
+}
+
 // So many lanes take a head. Sixteen loads are in flight: more lanes, more records at a time.
 template <int kLanes>
 __device__ inline void merge_heads(const Params& p, const TokenRecords& records, int unit) {
@@ -62,32 +67,45 @@ __device__ inline void merge_heads(const Params& p, const TokenRecords& records,
   const int head = unit * (32 / kLanes) + lane_index() / kLanes;
   if (head >= num_heads(p)) return;
   const int first_column = lane_index() % kLanes * 4;
-  Partial totals[kQuads];
+  Partial total;
+  float4 outs[kQuads] = {};
 #pragma unroll 1
   for (int first = 0; first < records.count(); first += kBatch) {
-    // Not an array of arrays: NVRTC 12.9 gives only the first row of one its default values.
-    struct {
-      Partial parts[kBatch];
-    } quads[kQuads];
+    float2 statistics[kBatch];
+    float4 parts[kBatch * kQuads];
+    float top = total.max;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int record = records[min(first + i, records.count() - 1)];
-      const float2 statistics = load_coherent(Records(p).max_and_sum(record, head));
-      const float4* out = reinterpret_cast<float4*>(Records(p).out(record, head) + first_column);
       const bool exists = first + i < records.count();
+      const int record = records[first + i];
+      const float4* out = reinterpret_cast<float4*>(Records(p).out(record, head) + first_column);
+      statistics[i] =
+          exists ? load_coherent(Records(p).max_and_sum(record, head)) : float2{kLowestLogit, 0};
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) {
-        quads[quad].parts[i] = {exists ? statistics.x : kLowestLogit, exists ? statistics.y : 0,
-                                exists ? load_coherent(out + kLanes * quad) : float4{}};
-      }
+      for (int quad = 0; quad < kQuads; ++quad)
+        parts[i * kQuads + quad] = exists ? load_coherent(out + kLanes * quad) : float4{};
     }
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) totals[quad].merge(quads[quad].parts);
-  }
+    for (const float2& its : statistics) top = fmaxf(top, its.x);
+    const float earlier = fast_exp2(total.max - top);
+    total = {top, total.sum * earlier};
 #pragma unroll
-  for (int quad = 0; quad < kQuads; ++quad) {
-    const int column = first_column + 4 * kLanes * quad;
-    if (column < p.head_dim_v) write_output(p, records.token(), head, column, totals[quad], 1);
+    for (float4& out : outs) out = weighted_sum({}, out, earlier);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = fast_exp2(statistics[i].x - top);
+      total.sum += statistics[i].y * weight;
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad)
+        outs[quad] = weighted_sum(outs[quad], parts[i * kQuads + quad], weight);
+    }
+  }
+  // Not unrolled, since code that runs once is bound by the fetching of its instructions.
+#pragma unroll 1
+  for (int column = first_column; column < p.head_dim_v; column += 4 * kLanes) {
+    write_output(p, records.token(), head, column, {total.max, total.sum, outs[0]}, 1);
+#pragma unroll
+    for (int quad = 1; quad < kQuads; ++quad) outs[quad - 1] = outs[quad];
   }
 }
 

@@ -1,18 +1,29 @@
 // Makes the Plan, from the real lengths. Every CTA makes the same one for itself, on its math
-// warps, with a thread for each job.
+// warps, with a thread for each job, unless an earlier launch has saved it.
 #pragma once
-#include "hopper/prefill/prefixes.cuh"
-#include "hopper/prefill/splits.cuh"
+#include "hopper/prefill/last_wave.cuh"
+#include "hopper/prefill/survey.cuh"
 
 namespace prefill {
+
+// Lives in the math warps' own memory, since the stages may already be filling.
+struct PlanningMemory {
+  Params params;
+  Outcome outcomes[kKinds][kMathWarps][32];
+};
+
+__device__ inline PlanningMemory& planning_memory(Shared& smem) {
+  static_assert(sizeof(PlanningMemory) <= sizeof(smem.output) &&
+                sizeof(Params) <= 128 * kMathWarps);
+  return reinterpret_cast<PlanningMemory&>(smem.output);
+}
 
 // Calls visit(window, job) on whole warps.
 template <class Visit>
 __device__ inline void for_each_window(const Params& p, const Plan& plan, Visit visit) {
 #pragma unroll 1
-  for (int window = math_warp_index(); window * 32 < p.batch_size + plan.num_groups;
-       window += kMathWarps) {
-    visit(window, Job(p, plan, window * 32 + lane_index()));
+  for (int window = math_warp_index(); window * 32 < num_jobs(p, plan); window += kMathWarps) {
+    visit(window, job_in_window(p, plan, window));
   }
 }
 
@@ -40,6 +51,8 @@ __device__ inline void add_window(const Params& p, Plan& plan, int window, const
   const int pieces = sum(records > 0 || job.is_group, tiles * cluster_size());
   const int group_splits = most(job.is_group, splits), all_records = sum(true, records);
   const int tokens = sum(records > 0, job.query.length);
+  const int depth = min(job.mean_tiles(p), 1 << 20) * kMostSplitRequests + job.request;
+  const int deepest = most(tiles > 0 && job.kind(p) == kFull, depth);
   if (elect_one()) {
     Tally& tally = plan.tally;
 #pragma unroll
@@ -52,6 +65,7 @@ __device__ inline void add_window(const Params& p, Plan& plan, int window, const
     atomicOr(&tally.window_classes[window % 32], classes);
     atomicAdd(&tally.pieces, pieces);
     atomicMax(&tally.group_splits, group_splits);
+    atomicMax(&tally.deepest, deepest);
     atomicAdd(&tally.window_records[window % 32], all_records);
     atomicAdd(&tally.window_tokens[window % 32], tokens);
   }
@@ -78,10 +92,8 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   if (!may_cut_full && !choice_for(kThin).is_open()) return false;
 
   // Sums of floats go in a fixed order, so that every CTA and every run agrees.
-  using Outcomes = Outcome[kKinds][kMathWarps][32];
-  static_assert(sizeof(Outcomes) <= sizeof(smem.output));
-  auto& outcomes = reinterpret_cast<Outcomes&>(smem.output);
-  const int warps = min((p.batch_size + plan.num_groups + 31) / 32, kMathWarps);
+  auto& outcomes = planning_memory(smem).outcomes;
+  const int warps = min((num_jobs(p, plan) + 31) / 32, kMathWarps);
   int room = p.num_records - 2 * plan.shared_tokens;
   float densities[kKinds] = {};
 #pragma unroll 1
@@ -114,7 +126,8 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
 __device__ inline int left_by_whole_waves(int full_tiles, int share) {
   const float waves = full_tiles * fast_reciprocal(max(num_clusters() - share, 1));
   if (waves < 1) return share;
-  const int needed = __float2int_ru(full_tiles * fast_reciprocal(floorf(waves + 0.35f)) - 0.01f);
+  // With none to spare, one slow cluster would start another wave.
+  const int needed = __float2int_ru(1.04f * full_tiles * fast_reciprocal(floorf(waves + 0.35f)));
   return 2 * (num_clusters() - needed) >= share ? num_clusters() - needed : share;
 }
 
@@ -131,32 +144,70 @@ __device__ inline int thin_clusters_of(const Params& p, const Plan& plan) {
   return min(max(min(share, most), num_clusters() - full_tiles), thin_tiles);
 }
 
-// The jobs are counted again whenever they have changed.
-__device__ inline void make_plan(const Params& p, Shared& smem) {
+// The jobs are counted again once they are cut.
+__device__ inline void divide_work(const Params& p, Shared& smem) {
   Plan& plan = smem.plan;
-  clear(plan);
-  sync_planners();
-  bool may_share = kSharesPrefixes && p.finds_prefixes, may_cut = p.num_records > 0;
+  clear<Division>(plan);
 #pragma unroll 1
-  while (true) {
-    if (may_share) glance_at_tables(p, plan);
+  for (bool may_cut = p.num_records > 0;; may_cut = false) {
+    sync_planners();
     for_each_window(p, plan, [&](int window, const Job& job) { add_window(p, plan, window, job); });
     sync_planners();
-    const bool shares = may_share && looks_shared(p, plan);
-    may_share = false;
-    if (shares) {
-      get_shared_prefixes(p, smem);
-    } else if (may_cut && choose_densities(p, smem)) {
-      may_cut = false;
-    } else {
-      break;
-    }
+    if (!may_cut || !(cut_last_wave(p, plan) || choose_densities(p, smem))) break;
     clear(plan.tally);
-    sync_planners();
   }
   const int thin_clusters = thin_clusters_of(p, plan);
   if (planner_index() == 0) plan.thin_clusters = thin_clusters;
   __syncwarp();
+  if (saves_schedule(p) && blockIdx.x == 0 && math_warp_index() == 0)
+    schedule_of(p).division.store(0, plan, plan.fingerprint);
+}
+
+// A launch prefetches only the first 64 KB of its code, and any other instruction may come from
+// DRAM. So what most launches skip is out of line, where the params are slow to read unless copied.
+__device__ __noinline__ void complete_plan(bool searches) {
+  Shared& smem = dynamic_shared<Shared>();
+  const Params& p = planning_memory(smem).params;
+  if (kSharesPrefixes && searches) {
+    get_shared_prefixes(p, smem);
+    sync_planners();
+  }
+  if (!saves_schedule(p) || smem.plan.fingerprint != smem.plan.saved_for) divide_work(p, smem);
+}
+
+__device__ inline void make_plan(const Params& p, Shared& smem) {
+  Plan& plan = smem.plan;
+  const bool recalls = saves_schedule(p) && math_warp_index() == kMathWarps - 1;
+  const auto saved = recalls ? schedule_of(p).division.load() : SavedDivision::Copy{};
+  survey_batch(p, plan);
+  wait_for_cluster();
+  barrier_arrive(smem.has_survey);
+  if (recalls) {
+    const uint64_t saved_for = saved.open(0, plan);
+    if (lane_index() == 0) plan.saved_for = saved_for;
+  }
+  __syncwarp();
+  barrier_wait_watched(smem.has_survey, 0);
+  const int repeats = keys_seen_twice(plan);
+  const uint64_t fingerprint = fingerprint_of(plan);
+  if (planner_index() == 0) {
+    plan.fingerprint = fingerprint;
+    plan.keys_seen_twice = repeats;
+    plan.num_groups = plan.shared_tokens = 0;
+  }
+  __syncwarp();
+  sync_planners();
+  const bool searches = p.num_records > 0 && looks_shared(p, repeats);
+  if (searches || !saves_schedule(p) || fingerprint != plan.saved_for) {
+    if (planner_index() < sizeof(p) / 4) {
+      reinterpret_cast<int*>(&planning_memory(smem).params)[planner_index()] =
+          reinterpret_cast<const int*>(&p)[planner_index()];
+    }
+    sync_planners();
+    complete_plan(searches);
+    sync_planners();  // before any output overwrites the params
+  }
+  barrier_arrive(smem.has_plan);
 }
 
 }  // namespace prefill

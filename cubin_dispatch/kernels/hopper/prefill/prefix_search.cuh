@@ -4,7 +4,6 @@
 // It compares the tables at a few depths, groups each request with those that agree at its best
 // depth, and only then checks every entry of the prefix. Runs on the planners of one CTA.
 #pragma once
-#include "common/page_table.cuh"
 #include "hopper/prefill/job.cuh"
 
 namespace prefill {
@@ -16,31 +15,24 @@ __device__ inline int searched_requests(const Params& p) {
   return min(p.batch_size, kMostSplitRequests);
 }
 
-struct Candidate {
+struct TableRow : Entries {
   const int32_t* table;
-  int entries, tokens, first_token;
-  int keys;  // that all its tokens see; 0 if it cannot be a member
 
-  __device__ Candidate(const Params& p, int request) {
-    const Job job(p, request);
-    const Entries row(p, request);
-    table = table_at(p, request, row.first);
-    entries = row.count;
-    first_token = job.query.start;
-    tokens = job.query.length;
-    const bool is_whole = job.keys.length <= int64_t{entries} * p.tokens_per_page &&
-                          !(p.q_offsets && is_cut_short(p, first_token, p.q_offsets[request + 1]));
-    const bool may_join = is_whole && tokens > 0 && tokens <= kMostMemberTokens;
-    keys = may_join ? max(job.keys.length - tokens, 0) : 0;
-  }
+  __device__ TableRow(const Params& p, int request)
+      : Entries(p, request), table(table_at(p, request, first)) {}
 
-  // The page of the last key at that depth, or -1. The load need not wait for the length.
+  // The page of the last key at that depth, or -1. It need not wait for the request's length.
   __device__ int probe(const Params& p, int depth) const {
-    const int key = (kLeastPrefixKeys << depth) - 1, entry = page_number(p, key);
-    const int page = entry < entries ? table[entry] : -1;
-    return key < keys ? page : -1;
+    const int entry = page_number(p, (kLeastPrefixKeys << depth) - 1);
+    return entry < count ? table[entry] : -1;
   }
 };
+
+// The keys that all its tokens see; 0 if it cannot be a member.
+__device__ inline int sharable_keys(const Job& job) {
+  const bool may_join = job.query.length > 0 && job.query.length <= kMostMemberTokens;
+  return may_join ? max(job.keys.length - job.query.length, 0) : 0;
+}
 
 // Lives where the stages will be. Each array has an entry for each request.
 class PrefixSearch {
@@ -58,14 +50,16 @@ class PrefixSearch {
     if (math_warp_index() == 0) write_groups(p, requests);
     sync_planners();
     write_members(p, requests);
+    sync_planners();
+    if (planner_index() == 0) scratch_of(p).groups_digest = digest;
   }
 
  private:
   static constexpr int kMost = kMostSplitRequests, kNone = -1;
   using PerRequest = int[kMost];
 
-  const int32_t* tables[kMost];
-  PerRequest first_tokens, keys;
+  uint64_t digest;  // of the groups and their members
+  PerRequest first_entries, first_tokens, keys;
   uint8_t tokens[kMost];
   float gains[kMost];
   PerRequest choices;  // kDepths * the first request that agrees + the depth
@@ -136,17 +130,20 @@ class PrefixSearch {
   __device__ void read_tables(const Params& p, int requests) {
     if (planner_index() < kDepths) has_mates[planner_index()] = false;
     if (planner_index() == 0) longest_prefix = 0;
+    if (planner_index() == 0) digest = digest_of(Part::kSearch, 0);
     for_each(requests, [&](int r) {
-      const Candidate candidate(p, r);
+      const TableRow row(p, r);
       int pages[kDepths];
 #pragma unroll
-      for (int depth = 0; depth < kDepths; ++depth) pages[depth] = candidate.probe(p, depth);
+      for (int depth = 0; depth < kDepths; ++depth) pages[depth] = row.probe(p, depth);
+      const Job job(p, r);
 #pragma unroll
-      for (int depth = 0; depth < kDepths; ++depth) probes[depth][r] = pages[depth];
-      tables[r] = candidate.table;
-      first_tokens[r] = candidate.first_token;
-      tokens[r] = candidate.tokens;
-      keys[r] = prefixes[r] = candidate.keys;
+      for (int depth = 0; depth < kDepths; ++depth)
+        probes[depth][r] = kLeastPrefixKeys << depth <= sharable_keys(job) ? pages[depth] : kNone;
+      first_entries[r] = row.first;
+      first_tokens[r] = job.query.start;
+      tokens[r] = job.query.length;
+      keys[r] = prefixes[r] = sharable_keys(job);
       gains[r] = group_tokens[r] = 0;
       choices[r] = leaders[r] = kNone;
     });
@@ -257,7 +254,8 @@ class PrefixSearch {
       if (run >= runs) break;
       const int first = run * kRun, count = min(entries_for(keys[r]) - first, kRun);
       if (count <= 0) continue;
-      const int32_t *mine = tables[r] + first, *theirs = tables[leaders[r]] + first;
+      const auto entries_of = [&](int its) { return table_at(p, its, first_entries[its]) + first; };
+      const int32_t *mine = entries_of(r), *theirs = entries_of(leaders[r]);
       const auto addresses = reinterpret_cast<uint64_t>(mine) | reinterpret_cast<uint64_t>(theirs);
       const int differs_at =
           addresses % 16 == 0 && count % 4 == 0
@@ -280,7 +278,11 @@ class PrefixSearch {
       found += inclusive_sum(leads);
       listed += inclusive_sum(count);
       if (r < requests) groups[r] = {leads ? found - 1 : kNone, listed - count};
-      if (leads) scratch.groups[found - 1] = {r, listed - count, count, prefixes[r]};
+      if (leads) {
+        scratch.groups[found - 1] = {r, first_entries[r], static_cast<short>(listed - count),
+                                     static_cast<short>(count), prefixes[r]};
+        add_digest(digest, digest_of(Part::kGroup, r, first_entries[r], listed, count));
+      }
       found = __shfl_sync(kAllLanes, found, 31);
       listed = __shfl_sync(kAllLanes, listed, 31);
     }
@@ -292,11 +294,13 @@ class PrefixSearch {
 
   __device__ void write_members(const Params& p, int requests) {
     Scratch& scratch = scratch_of(p);
+    uint64_t mine = 0;
     for_each(requests, [&](int r) {
       const int leader = leaders[r];
       Member member = {};
       if (leader >= 0 && groups[leader].number >= 0) {
         member = {prefixes[leader], groups[leader].number, groups[leader].list_start + places[r]};
+        mine ^= digest_of(Part::kMember, r, member.prefix_keys, member.group, member.list_position);
 #pragma unroll 1
         for (int token = 0; token < tokens[r]; ++token) {
           scratch.token_list[member.list_position + token] = first_tokens[r] + token;
@@ -304,6 +308,8 @@ class PrefixSearch {
       }
       scratch.members[r] = member;
     });
+    mine = digest_of_warp(mine);
+    if (lane_index() == 0) add_digest(digest, mine);
   }
 };
 

@@ -6,40 +6,28 @@
 
 namespace prefill {
 
-// Counts the keys that neighbours in the batch seem to share. The last warps start, since the first
-// have the jobs to count.
-__device__ inline void glance_at_tables(const Params& p, Plan& plan) {
-#pragma unroll 1
-  for (int first = 32 * (kMathWarps - 1 - math_warp_index()); first < searched_requests(p);
-       first += 32 * kMathWarps) {
-    const int request = first + lane_index();
-    const Candidate candidate(p, min(request, p.batch_size - 1));
-    const auto repeats = [&](int page) {
-      if (request >= p.batch_size) page = -1;
-      return (__match_any_sync(kAllLanes, page) & low_bits(lane_index())) && page >= 0;
-    };
-    if (!__any_sync(kAllLanes, repeats(candidate.probe(p, 0)))) continue;
-    int pages[kDepths], saved = 0;
+// Counts the runs of kLeastPrefixKeys that a window's requests seem to share. Runs on one warp.
+__device__ inline int glance_at_tables(const Params& p, int window, const Job& job,
+                                       int first_page) {
+  const int keys = window * 32 + lane_index() < p.batch_size ? sharable_keys(job) : 0;
+  const auto repeats = [&](int page, int depth) {
+    if (kLeastPrefixKeys << depth > keys) page = -1;
+    return (__match_any_sync(kAllLanes, page) & low_bits(lane_index())) && page >= 0;
+  };
+  if (__builtin_expect(!__any_sync(kAllLanes, repeats(first_page, 0)), true)) return 0;
+  const TableRow row(p, job.request);
+  int pages[kDepths], saved = 0;
 #pragma unroll
-    for (int depth = 0; depth < kDepths; ++depth) pages[depth] = candidate.probe(p, depth);
+  for (int depth = 0; depth < kDepths; ++depth) pages[depth] = row.probe(p, depth);
 #pragma unroll
-    for (int depth = 0; depth < kDepths; ++depth) {
-      if (repeats(pages[depth])) saved = kLeastPrefixKeys << depth;
-    }
-    saved = __reduce_add_sync(kAllLanes, saved);
-    if (lane_index() == 0 && saved) atomicAdd(&plan.keys_seen_twice, saved);
+  for (int depth = 0; depth < kDepths; ++depth) {
+    if (repeats(pages[depth], depth)) saved = 1 << depth;
   }
+  return __reduce_add_sync(kAllLanes, saved);
 }
 
-// Whether that is enough to pay for a search and a merge.
-__device__ inline bool looks_shared(const Params& p, const Plan& plan) {
-  constexpr float kLeastSavedKeys = 100'000;  // over all heads
-  return static_cast<float>(plan.keys_seen_twice) * p.head_tiles >= kLeastSavedKeys;
-}
-
-// Out of line, to keep it from between the instructions that every launch must fetch.
-__device__ __noinline__ void search_prefixes(const Params& p) {
-  static_assert(sizeof(PrefixSearch) <= kTileMemoryBytes || !kSharesPrefixes);
+__device__ inline void search_prefixes(const Params& p) {
+  static_assert(sizeof(PrefixSearch) <= kStageBytes || !kSharesPrefixes);
   reinterpret_cast<PrefixSearch&>(dynamic_shared<Shared>()).run(p);
 }
 
@@ -56,6 +44,7 @@ __device__ inline void get_shared_prefixes(const Params& p, Shared& smem) {
     await_flag(&scratch.prefixes_flag);
     smem.plan.num_groups = scratch.num_groups;
     smem.plan.shared_tokens = scratch.shared_tokens;
+    smem.plan.fingerprint ^= scratch.groups_digest;
   }
   __syncwarp();  // or the compiler takes the warp for divergent ever after, and spills
 }

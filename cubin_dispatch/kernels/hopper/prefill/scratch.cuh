@@ -4,7 +4,7 @@
 
 namespace prefill {
 
-constexpr int kMostSharedTokens = 2048;
+constexpr int kMostSharedTokens = 2048, kMostClusters = 160;
 
 // A request's part in a group that shares a prefix. Without one, prefix_keys is 0.
 struct alignas(16) Member {
@@ -12,8 +12,9 @@ struct alignas(16) Member {
 };
 
 struct alignas(16) Group {
-  int leader;  // the request whose table names the prefix
-  int list_start, num_tokens, prefix_keys;
+  int leader, first_entry;  // the request whose table names the prefix, and its start in its row
+  short list_start, num_tokens;
+  int prefix_keys;
 };
 
 // The host provides only the counters if it gives no room for records.
@@ -23,8 +24,10 @@ struct Scratch {
   uint32_t ctas_done;
   alignas(64) uint32_t pieces_done;
 
-  alignas(128) int num_groups;
+  alignas(128) int claims[kMostClusters];
+  int num_groups;
   int shared_tokens;
+  uint64_t groups_digest;
   Member members[kMostSplitRequests];
   Group groups[kMostSplitRequests / 2];
   int token_list[kMostSharedTokens];  // the members' rows of the query, group after group

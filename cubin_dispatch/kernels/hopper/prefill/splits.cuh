@@ -11,6 +11,14 @@ namespace prefill {
 constexpr int kStartCost = 1;    // of any work tile
 constexpr int kFewestTiles = 6;  // that are worth cutting
 constexpr int kWavesThatEvenOut = 6;
+constexpr float kThinRecordCost = 0.25f, kFullRecordCost = 1.5f;
+constexpr float kMergeCost = 7, kMergeCostOfPiece = 0.2f, kMergeCostOfRow = kValueDim * 1e-6f;
+constexpr float kLeastGain = 1.04f;
+
+// Of positive times. The first, where they are all but equal.
+__device__ inline int lane_of_least(float time) {
+  return __reduce_min_sync(kAllLanes, __float_as_uint(time) & ~31 | lane_index()) % 32;
+}
 
 // What some jobs come to at a lane's density.
 struct alignas(16) Outcome {
@@ -72,7 +80,7 @@ class SplitChoice {
     const int group_splits = splits_at(density(), load.longest_group);
     const float records = all.more_records + plan.shared_tokens * (group_splits - 1);
     const float time = records <= room ? estimate(all, plan.num_groups > 0) : 1e30f;
-    const int lane = __reduce_min_sync(kAllLanes, __float_as_uint(time) & ~31 | lane_index()) % 32;
+    const int lane = lane_of_least(time);
     room -= __shfl_sync(kAllLanes, records, lane);
     return __shfl_sync(kAllLanes, density(), lane);
   }
@@ -94,8 +102,9 @@ class SplitChoice {
   }
 
   __device__ float estimate(const Outcome& all, bool merges_anyway) const {
-    constexpr float kMergeCost = 7, kMergeCostOfPiece = 0.2f, kLeastGain = 1.04f;
-    const float record_cost = lane_index() == 0 ? 0 : kind == kThin ? 0.25f : 1.5f;
+    const float record_cost = lane_index() == 0 ? 0
+                              : kind == kThin   ? kThinRecordCost
+                                                : kFullRecordCost;
     const float longest_splits = lane_index() ? splits() : 1;
     const float overhead = kStartCost + record_cost;
     const float total = load.cost + kStartCost * all.more_tiles + record_cost * all.pieces;
@@ -105,7 +114,7 @@ class SplitChoice {
     const float in_last_wave = pieces - floorf(pieces * fast_reciprocal(width)) * width;
     const float busy = total * fast_reciprocal(rate);
     const float idle =
-        piece * (has_waves ? fmaxf(1 - in_last_wave * fast_reciprocal(rate), 0) : 0.5f);
+        piece * (has_waves ? fmaxf(1 - in_last_wave * fast_reciprocal(rate), 0) : 0.4f);
     const float longest = load.longest * fast_reciprocal(longest_splits) + overhead;
     const float time = busy + fmaxf(idle, longest - total * fast_reciprocal(width));
     if (lane_index() == 0) return time;

@@ -9,12 +9,17 @@
 
 namespace prefill {
 
-// One thread of a CTA uses this.
+constexpr int kByOwner = 1, kByOther = 2;
+
 class WorkCounter {
  public:
   __device__ explicit WorkCounter(const Params& p) : scratch(scratch_of(p)) {}
 
-  __device__ void open() const {
+  // Runs on one whole warp.
+  __device__ void open(bool has_claims) const {
+    for (int i = lane_index(); has_claims && i < kMostClusters; i += 32) scratch.claims[i] = 0;
+    __syncwarp();
+    if (lane_index() > 0) return;
     for (uint64_t& count : scratch.fetches) count = ready_value() << 32;
     scratch.ctas_done = scratch.pieces_done = 0;
     store_release(&scratch.counters_flag, ready_value());
@@ -31,6 +36,14 @@ class WorkCounter {
     if (fetched >> 32 != static_cast<uint32_t>(ready_value())) trap();
     return static_cast<int>(fetched);
   }
+
+  // Says who does a cluster's first work. Each of the cluster's own CTAs may claim it.
+  __device__ bool claim(int cluster, int by) const {
+    const int earlier = atomicCAS(&scratch.claims[cluster], 0, by);
+    return earlier == 0 || (earlier == kByOwner && by == kByOwner);
+  }
+
+  __device__ bool is_open(int cluster) const { return !load_coherent(&scratch.claims[cluster]); }
 
   __device__ void leave() const {
     if (atomicAdd(&scratch.ctas_done, 1) == gridDim.x - 1) {
