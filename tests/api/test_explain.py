@@ -39,12 +39,18 @@ def test_one_call_and_its_lock(tmp_path):
     assert bundle["name"] == "hopper-fmha" and f"{launch.kernel}.cubin" in bundle["files"]
 
 
-def test_a_model_that_lacks_a_kernel_gets_no_lock(config, tmp_path):
+def test_gemma_4_gets_kernels_for_both_kinds_of_layer(config):
     gemma = {"model_type": "gemma4", "text_config": {"model_type": "gemma4_text"}}
     result = explain("sm_90", config=config(gemma))
     assert decode_shapes(result) == [(8, 4, 512, None), (8, 4, 256, 512)]
+    kernels = {launch.kernel for call in result.calls for launch in call.launches}
+    assert result and {"decode_bf16_d512_q8", "prefill_bf16_bf16_d512_v512"} <= kernels
+
+
+def test_a_model_that_lacks_a_kernel_gets_no_lock(config, tmp_path):
+    result = explain("sm_90", config=config({"model_type": "gemma4_text", "global_head_dim": 576}))
     assert not result and not result.remedies
-    with pytest.raises(UnsupportedProblemError, match=r"2 of 4 calls have no kernel.*512"):
+    with pytest.raises(UnsupportedProblemError, match=r"2 of 4 calls have no kernel.*576"):
         result.write_lock(tmp_path / "gemma.lock")
     assert not os.listdir(tmp_path)
 

@@ -34,8 +34,8 @@ def test_the_smallest_workspace_of_an_engine_is_enough(name):
 
 
 @pytest.mark.parametrize("name", calls_of("decode", "context"))
-def test_heads_of_width_512_are_refused_on_hopper(name):
-    _, call = bound_call(name, head_dim=512)
-    with cubin_dispatch.dry_run() as launches, pytest.raises(ValueError, match="head_dim is 512"):
+def test_heads_wider_than_512_are_refused_on_hopper(name):
+    _, call = bound_call(name, head_dim=576)
+    with cubin_dispatch.dry_run() as launches, pytest.raises(ValueError, match="head_dim is 576"):
         call()
     assert not launches

@@ -50,7 +50,7 @@ def check_invariance(case, **options):
         assert same_bits(got_lse, lse[rows]), f"lse of requests {chosen[:20]}"
 
 
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
 @pytest.mark.parametrize(("dtype", "kv_dtype"), [(BF16, BF16), (FP16, FP16), (BF16, E4M3)])
 def test_every_decode_kernel(dtype, kv_dtype, head_dim):
     options = {"dtype": dtype, "kv_dtype": kv_dtype, "head_dim": head_dim}
@@ -71,7 +71,7 @@ def test_decode_with_a_window_sinks_and_a_cap(page_size):
     check_invariance(Case(LENS, q_len=Q_LENS, kv_heads=2, page_size=page_size), **options)
 
 
-@pytest.mark.parametrize("widths", [(64, 64), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("widths", [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)])
 @pytest.mark.parametrize(("dtype", "kv_dtype"), DTYPE_PAIRS)
 def test_every_prefill_kernel(dtype, kv_dtype, widths):
     options = {"dtype": dtype, "kv_dtype": kv_dtype, "head_dim": widths[0], "head_dim_v": widths[1]}

@@ -37,6 +37,7 @@ GQA_LAYERS = {
     **ranks("gemma-3-4b-full", [(8, 4)], 256),
     **ranks("gemma-3-4b-local", [(8, 4)], 256, window=1024),
     **ranks("gemma-3-12b", [(16, 8)], 256, window=1024),
+    **ranks("gemma-4-full", [(32, 4), (8, 1)], 512),
     **ranks("gemma-3-27b", [(32, 16), (16, 8)], 128, window=1024, scale=168**-0.5),
 }
 

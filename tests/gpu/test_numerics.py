@@ -8,7 +8,7 @@ from tests.support.cases import BF16, E4M3, FP16, Case, packed_bits, same_bits
 from tests.support.mla_cases import MlaCase, uniform_case
 from tests.support.prefill_cases import E5M2, PrefillCase
 
-WIDTHS = [(64, 64), (128, 128), (192, 128), (256, 256)]
+WIDTHS = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)]
 
 
 def assert_near(tensor, value, rtol):

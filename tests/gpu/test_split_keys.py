@@ -59,6 +59,30 @@ def test_keys_are_split_only_when_tiles_are_few(shape):
     assert (pieces_and_groups(step_of(shape))[0] > 0) == (shape != "prompts")
 
 
+def last_wave(others=(), **fields):
+    """Ten pairs of token tiles for each of 8 heads, where the GPU has room for some 66 pairs."""
+    return step_of([*others, (600, 5000)], heads=32, kv_heads=8, data=NOISE, **fields)
+
+
+def test_only_the_last_wave_is_cut():
+    pieces_if_all_were_halved = 2 * 10 * 8 * 2
+    assert 0 < pieces_and_groups(last_wave())[0] < pieces_if_all_were_halved
+
+
+@each(
+    "fields",
+    [
+        {"has_sinks": True},
+        {"others": [(1, 300), (0, 0)]},
+        {"page_size": None},
+        {"options": {"window_left": 4000, "alibi": True}},
+        {"options": {"chunk_size": 8192}},
+    ],
+)
+def test_a_last_wave_that_is_cut(fields):
+    last_wave(**fields).check()
+
+
 @each("shape", ["pairs", "mixed"])
 @each(("dtype", "kv_dtype"), PREFILL_DTYPES)
 def test_every_dtype(dtype, kv_dtype, shape):

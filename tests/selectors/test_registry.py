@@ -37,9 +37,9 @@ def test_a_refusal_passes_the_call_to_the_next_family(put_first):
 
 def test_if_all_refuse_the_error_gives_each_ones_reason(put_first):
     put_first(UnsupportedProblemError("It has no such kernel."))
-    reasons = r"first: It has no such kernel.\n +hopper-fmha: .*head_dim is 512"
+    reasons = r"first: It has no such kernel.\n +hopper-fmha: .*head_dim is 576"
     with pytest.raises(UnsupportedProblemError, match=reasons):
-        dry_launch(native_call(head_dim=512))
+        dry_launch(native_call(head_dim=576))
 
 
 def test_a_failed_download_never_changes_the_family(put_first):

@@ -60,6 +60,7 @@ def _width(head_dim: int) -> dict[str, int]:
     return {"head_dim": head_dim, "head_dim_v": head_dim}
 
 
+_WIDE = {**_heads(32, 4), **_width(512)}  # a global layer of Gemma 4
 _FP8 = {"q_dtype": E4M3, "kv_dtype": E4M3}
 _SKEWED = log_normal(64, median=2000, longest=32768)
 _LONG = even(1, 16384)
@@ -93,6 +94,9 @@ EXTRA = (
     decode("extra-decode-page48-64x4k", even(64, 4096), page_size=48),
     decode("extra-decode-page100-64x4k", even(64, 4096), page_size=100),
     decode("extra-decode-d256-32x4k", even(32, 4096), **_heads(16, 8), **_width(256)),
+    decode("extra-decode-d512-32x4k", even(32, 4096), **_WIDE),
+    decode("extra-decode-d512-fp8kv-32x8k", even(32, 8192), **_WIDE, kv_dtype=E4M3),
+    decode("extra-decode-d512-spec2-32x4k", even(32, 4096), q_len=2, **_WIDE),
     decode("extra-decode-d80-64x4k", even(64, 4096), **_width(80)),
     decode("extra-decode-group1-16x4k", even(16, 4096), **_heads(32, 32)),
     decode("extra-decode-group7-64x4k", even(64, 4096), **_heads(28, 4)),
@@ -106,6 +110,8 @@ EXTRA = (
     decode("extra-decode-fp8q-64x8k", even(64, 8192), **_FP8),
     prefill("extra-prefill-d64-1x16k", _LONG, **_width(64)),
     prefill("extra-prefill-d256-1x16k", _LONG, **_heads(16, 4), **_width(256)),
+    prefill("extra-prefill-d512-1x8k", even(1, 8192), **_WIDE),
+    prefill("extra-prefill-d512-paged-2k-8k", (2048,), cached=6144, page_size=16, **_WIDE),
     prefill("extra-prefill-d192-128-1x16k", _LONG, **_heads(16, 16), head_dim=192),
     prefill("extra-prefill-window4k-1x16k", _LONG, window_left=4095),
     prefill("extra-prefill-window4k-1x32k", even(1, 32768), window_left=4095),

@@ -20,7 +20,7 @@ Dtypes = tuple[torch.dtype, torch.dtype]
 
 DECODE_CUBINS = {
     f"decode_{DTYPE_NAMES[dtype]}_d{width}_q{rows}": (dtype, width, rows)
-    for dtype, width, rows in product((BF16, FP16, E4M3, E5M2), (64, 128, 256), (8, 16))
+    for dtype, width, rows in product((BF16, FP16, E4M3, E5M2), (64, 128, 256, 512), (8, 16))
 }
 PREFILL_CUBINS = {
     f"prefill{'_masked' * masked}_{DTYPE_NAMES[q]}_{DTYPE_NAMES[kv]}_d{width}_v{v_width}": (
@@ -28,7 +28,7 @@ PREFILL_CUBINS = {
     )
     for masked in (False, True)
     for q, kv in PREFILL_DTYPES
-    for width, v_width in ((64, 64), (128, 128), (192, 128), (256, 256))
+    for width, v_width in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512))
 }  # fmt: skip
 MLA_CUBINS = {
     f"mla_{layout}{'_chunks' * invariant}_{DTYPE_NAMES[dtype]}_d{latent + ROTARY_DIM}": (

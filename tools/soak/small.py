@@ -27,7 +27,8 @@ def _uneven(total: int) -> list[int]:
 
 def _decode(dtype: torch.dtype, width: int, rows: int) -> Spec:
     """Two KV heads form a cluster where a head is one cache line wide."""
-    tile_keys = 4 * max(16, 4096 // (width * dtype.itemsize))
+    row_bytes = width * dtype.itemsize
+    tile_keys = 32768 // row_bytes if width > 256 else 4 * max(16, 4096 // row_bytes)
     kv_lens = _uneven(_SMS // 2 * 5 * tile_keys)
     dtypes = (BF16 if dtype.itemsize == 1 else dtype, dtype)
     return Spec("decode", [1] * len(kv_lens), kv_lens, dtypes, 2 * rows, 2, (width, width))
@@ -60,6 +61,9 @@ def _with_other_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
         "decode_bf16_d128_q16_tree": replace(decode, q_lens=drafts, mask="tree"),
         "decode_bf16_d128_q16_invariant": replace(decode, options={"batch_invariant": True}),
         "decode_bf16_d128_q16_slopes": replace(decode, widths=(72, 72), has_alibi_slopes=True),
+        "decode_bf16_d512_q16_gathered": replace(
+            specs["decode_bf16_d512_q16"], page_size=3, widths=(264, 264)
+        ),
         "prefill_bf16_e4m3_d128_v128_e5m2": replace(
             specs["prefill_bf16_e4m3_d128_v128"], dtypes=(BF16, E5M2)
         ),
@@ -97,6 +101,9 @@ def _steps(specs: dict[str, Spec]) -> dict[str, Spec]:
         ("bf16_bf16_d128_v128", "mixed_pairs"): {**chunk, "kv_heads": 2},
         ("bf16_bf16_d128_v128", "shared"): shared,
         ("bf16_e4m3_d64_v64", "shared_gathered"): {**shared, "page_size": 3},
+        ("bf16_bf16_d512_v512", "mixed"): mixed,
+        ("bf16_e4m3_d512_v512", "split_gathered"): {**split, "page_size": 3, "widths": (272, 272)},
+        ("bf16_bf16_d512_v512", "shared"): shared,
     }
     return {
         f"prefill_{cubin}_{style}": replace(specs[f"prefill_{cubin}"], heads=8, **fields)

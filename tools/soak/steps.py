@@ -10,6 +10,7 @@ from tools.cases.requests import Requests
 _THIN_ROWS = 64
 _PAIR_ROWS = 8 * 192  # a request with so many rows for a KV head runs in clusters
 _PAIRED_CHUNK_ROWS = 32 * 192  # and so does a batch of decode rows beside such a chunk
+_WAVE_ROWS = 132 * 128
 _SHARED_KEYS = 280_000  # times requests and KV heads; with fewer, the kernel does not share
 
 
@@ -24,6 +25,8 @@ def _skewed(random: Random, longest: int) -> int:
 def split(random: Random, group: int, kv_heads: int) -> Requests:
     """Few query tiles over long contexts."""
     longest = random.randint(6000, 40_000) // kv_heads + 1500
+    if group * kv_heads >= 16 and random.random() < 0.3:  # a wave, and a few tiles to be cut
+        return Requests([(_WAVE_ROWS // (group * kv_heads) + random.randint(30, 150), 6000)])
     if group >= 4 and random.random() < 0.5:
         return Requests([(_PAIR_ROWS // group + random.randint(1, 40), min(longest, 9000))])
     requests = Requests([(_chunk(random, group, 300), longest)])

@@ -38,6 +38,8 @@ class Case(NamedTuple):
 CASES = {
     "llama": Case("llama"),
     "gemma2": Case("gemma2"),
+    "gemma4": Case("gemma4_text"),
+    "gemma4-fp8-cache": Case("gemma4_text", _FP8),
     "gpt-oss": Case("gpt_oss"),
     "bloom": Case("bloom"),
     "deepseek-v3": Case("deepseek_v3"),

@@ -35,6 +35,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "attn_logit_softcapping": 5.0,  # low enough to matter
         "tie_word_embeddings": True,  # vLLM's Gemma has no other form
     },
+    "gemma4_text": {
+        **_heads(8, 2, 256),
+        **{"global_head_dim": 512, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": _WINDOW,
+        "hidden_size_per_layer_input": 0,
+        "tie_word_embeddings": True,
+    },
     "gpt_oss": {
         **_heads(8, 1, 64),
         "sliding_window": _WINDOW,
@@ -59,6 +67,8 @@ def save(model_type: str, folder: Path) -> None:
     for name, weights in model.named_parameters():
         if name.endswith("sinks"):
             weights.data.normal_(3, 1, generator=generator)
+        elif model_type == "gemma4_text" and name.endswith("k_norm.weight"):
+            weights.data.fill_(2 * len(weights) ** -0.5)  # nothing else scales its logits
         elif weights.ndim > 1 and "bias" not in name:
             weights.data.normal_(0, 1.3 / weights.shape[1] ** 0.5, generator=generator)
     if config.tie_word_embeddings:  # or else the model would only repeat its last token

@@ -15,13 +15,10 @@ from cubin_dispatch._integrations.transformers.arguments import (
 )
 from cubin_dispatch._integrations.transformers.calls import OVER_ROWS, Logits, over_sequences
 from cubin_dispatch._integrations.transformers.continuous import attend_continuous
-from cubin_dispatch._integrations.transformers.mask import Mask, Sizes
+from cubin_dispatch._integrations.transformers.mask import Mask, Packing, Sizes, same_sequence_bits
 from cubin_dispatch._integrations.transformers.other_masks import callers_mask, implied_mask
-from cubin_dispatch._ops.masks import pack_bits
 from cubin_dispatch._torch.dispatch import hold
 from cubin_dispatch._torch.entry import run
-
-Packing = tuple[Tensor, Tensor]  # where each sequence's queries and keys begin
 
 
 def _mask_for(
@@ -75,12 +72,6 @@ def _packing(q_offsets: Any, kv_offsets: Any, sizes: Sizes) -> Packing:
     return q_offsets.int(), kv_offsets.int()
 
 
-def _same_sequence_bits(packing: Packing, rows: int, length: int) -> Tensor:
-    tokens = torch.arange(rows * length, dtype=torch.int32, device=packing[0].device)
-    queries, keys = (torch.bucketize(tokens, x, right=True).view(rows, length) for x in packing)
-    return pack_bits(queries[:, :, None] == keys[:, None, :])
-
-
 def _call_over_rows(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, packing: Packing | None, logits: Logits
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -91,7 +82,7 @@ def _call_over_rows(
     if mask.tokens is not None:
         key, value, table = _token_pages(key, value, mask, mask.tokens)
     elif packing is not None and bits is not None:
-        bits = bits & _same_sequence_bits(packing, rows, q_len)
+        bits = bits & same_sequence_bits(packing, rows, q_len, q_len)
     causal, q_offsets = (
         (True, None) if q_len == 1 and bits is None else (logits.causal, mask.q_offsets)
     )

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from cubin_dispatch._core.errors import UnsupportedProblemError
+from cubin_dispatch._ops.masks import pack_bits
 
 Sizes = tuple[int, int, int]  # rows, query tokens of a row, and the length of K
+Packing = tuple[Tensor, Tensor]  # where each sequence's queries and keys begin
 
 
 class _MaskWasRead(UnsupportedProblemError, AttributeError):
@@ -94,8 +96,33 @@ class Mask:
     def __getattr__(self, name: str) -> NoReturn:
         _refuse_reading(f"it reads .{name}")
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: Any) -> "Mask":
+        """Gemma 4's later layers take only the last query tokens, with `[:, :, -count:, :]`."""
+        match index:
+            case (
+                slice(start=None, stop=None, step=None),
+                slice(start=None, stop=None, step=None),
+                slice(start=int(start), stop=None, step=None),
+                slice(start=None, stop=None, step=None),
+            ) if start <= 0:
+                return self._of_last_queries(-start) if 0 < -start < self.sizes[1] else self
         _refuse_reading("it indexes it")
+
+    def _of_last_queries(self, count: int) -> "Mask":
+        """The kernels align the last query with the last key, so only the bits change."""
+        rows, q_len, kv_len = self.sizes
+        bits = None if self.bits is None else self.bits[:, -count:]
+        if (offsets := self.sequence_offsets) is not None:
+            bits = same_sequence_bits((offsets, offsets), rows, q_len, count)
+        return Mask(
+            (rows, count, kv_len),
+            self.kv_lens,
+            causal=self.causal,
+            window_left=self.window_left,
+            window_right=self.window_right if count > 1 else None,
+            bits=bits,
+            is_open=self.is_open,
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
@@ -106,6 +133,12 @@ def lengths(rows: int, length: int | Tensor, device: torch.device | str) -> Tens
     if isinstance(length, Tensor):
         return length.to(torch.int32).repeat(rows)
     return torch.full((rows,), length, dtype=torch.int32, device=device)
+
+
+def same_sequence_bits(packing: Packing, rows: int, length: int, last_queries: int) -> Tensor:
+    tokens = torch.arange(rows * length, dtype=torch.int32, device=packing[0].device)
+    queries, keys = (torch.bucketize(tokens, x, right=True).view(rows, length) for x in packing)
+    return pack_bits(queries[:, -last_queries:, None] == keys[:, None, :])
 
 
 def of_visible_keys(visible: Tensor) -> Mask:

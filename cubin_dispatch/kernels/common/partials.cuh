@@ -48,6 +48,16 @@ class PartialRecords {
     return load(row_of(record, row), column);
   }
 
+  // Reads columns that lie kStride apart, and returns the row's maximum and sum.
+  template <int kStride, int kCount>
+  __device__ float2 read_quads(float4 (&outs)[kCount], int record, int row, int column) const {
+    const float4* theirs = row_of(record, row);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      outs[i] = load_coherent(theirs + 1 + column / 4 + i * kStride / 4);
+    return load_coherent(reinterpret_cast<const float2*>(theirs));
+  }
+
   // In order, so that results repeat bit for bit, and kBatch at a time, so that loads overlap.
   template <int kBatch>
   __device__ void append_to(Partial& total, int first, int count, int row, int column) const {

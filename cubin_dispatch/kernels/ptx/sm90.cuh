@@ -200,6 +200,15 @@ __device__ inline void send_to(int cta, int& destination, int value, Barrier& ba
                : "memory");
 }
 
+// Completes 16 expected bytes of a barrier. Both addresses come from address_at.
+__device__ inline void send_four(uint32_t destination, float4 values, uint32_t barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(destination),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
+      : "memory");
+}
+
 // Writes the same place, and signals the same barrier, in both CTAs of a cluster of two.
 __device__ inline void tma_load_for_pair(uint32_t destination, const TensorMap& map, int4 at,
                                          Barrier& barrier) {

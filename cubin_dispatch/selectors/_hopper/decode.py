@@ -18,7 +18,12 @@ from cubin_dispatch._core.launch import (
 from cubin_dispatch._core.problem import AttentionProblem, Device, Operand, Phase
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._hopper.abi import KEY, DecodeParams
-from cubin_dispatch.selectors._hopper.index import HEAD_DIM_STEP, HopperIndex
+from cubin_dispatch.selectors._hopper.index import (
+    HEAD_DIM_STEP,
+    WIDEST_WHOLE_HEAD,
+    HopperIndex,
+    splits_columns,
+)
 from cubin_dispatch.selectors._hopper.operands import (
     GQA_FEATURES,
     box_tokens_for,
@@ -110,18 +115,16 @@ def _choose_tiling(
     problem: AttentionProblem, device: Device, kernel: Kernel, query_rows: int
 ) -> _Tiling:
     key = KEY.unpack(kernel.key)
-    warp_rows = 8 * key["tile_q_by_8"]
+    head_dim = key["head_dim_by_16"] * HEAD_DIM_STEP
+    warp_rows, tile_rows = 8 * key["tile_q_by_8"], 16 * key["tile_kv_by_16"]
+    if splits_columns(kernel):  # that takes all the warps
+        return _Tiling(head_dim, warp_rows, tile_rows, heads=1, row_tiles=1)
     # How the warps share the keys decides the bits, so with invariance the model alone sets it.
     is_fixed = problem.batch_invariant
     needed = -(-problem.group_size // _MOST_WARP_ROWS) if is_fixed else -(-query_rows // warp_rows)
     row_tiles = next((tiles for tiles in (1, 2) if needed <= tiles), MATH_WARPS)
-    return _Tiling(
-        head_dim=key["head_dim_by_16"] * HEAD_DIM_STEP,
-        warp_rows=warp_rows,
-        tile_rows=16 * key["tile_kv_by_16"],
-        heads=1 if is_fixed else _choose_heads_per_cta(problem, device, MATH_WARPS // row_tiles),
-        row_tiles=row_tiles,
-    )
+    heads = 1 if is_fixed else _choose_heads_per_cta(problem, device, MATH_WARPS // row_tiles)
+    return _Tiling(head_dim, warp_rows, tile_rows, heads, row_tiles)
 
 
 def _query_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
@@ -145,6 +148,8 @@ def _loader_fields(
         return {"box_tokens_log2": -1}
     box_tokens = box_tokens_for(problem, tiling.tile_tokens)
     is_large = problem.batch_size * problem.num_kv_heads >= device.sm_count
+    # A wide head's many prefetches would delay its first loads.
+    prefetch_tiles = 1 if tiling.head_dim > WIDEST_WHOLE_HEAD else _PREFETCH_TILES
 
     def tensor_map(pool: Operand) -> TensorMap:
         plain = pool_tensor_map(pool, tiling.head_dim, box_tokens)
@@ -157,7 +162,7 @@ def _loader_fields(
         "box_tokens_log2": _log2(box_tokens),
         "k_map": tensor_map(problem.key),
         "v_map": tensor_map(problem.value),
-        "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
+        "prefetch_tiles": prefetch_tiles if problem.pdl else 0,
     }
 
 
@@ -181,6 +186,12 @@ def _most_chunks(problem: AttentionProblem) -> int:
     if not problem.batch_invariant:
         return 0
     return min(max(_CHUNK_ROWS // problem.group_size, _FEWEST_CHUNKS), _MOST_CHUNKS)
+
+
+def rereads_keys(problem: AttentionProblem) -> bool:
+    """A CTA has room for few rows of a wide head, so further CTAs read the same keys."""
+    is_wide = max(problem.key.shape[-1], problem.value.shape[-1]) > WIDEST_WHOLE_HEAD
+    return is_wide and problem.max_q_len * problem.group_size > _MOST_WARP_ROWS
 
 
 def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Selection:

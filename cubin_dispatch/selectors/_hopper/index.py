@@ -9,12 +9,18 @@ from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
 from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
 
 HEAD_DIM_STEP = 16  # of the kernels' own widths
+WIDEST_WHOLE_HEAD = 256  # kernels divide the columns of wider ones among warps or CTAs
 _SHAPE = ("head_dim_by_16", "value_dim_by_16", "tile_q_by_8", "tile_kv_by_16")
 
 
 def head_dim_step(kv_dtype: DType) -> int:
     """A row is a whole number of 16-byte copies."""
     return 16 // kv_dtype.itemsize
+
+
+def splits_columns(kernel: Kernel) -> bool:
+    value_dim: int = KEY.unpack(kernel.key)["value_dim_by_16"] * HEAD_DIM_STEP
+    return value_dim > WIDEST_WHOLE_HEAD
 
 
 def has_custom_mask(problem: AttentionProblem) -> bool:

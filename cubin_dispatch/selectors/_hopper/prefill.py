@@ -4,11 +4,23 @@ import functools
 import math
 
 from cubin_dispatch._core.errors import BatchTooLargeError, UnsupportedProblemError
-from cubin_dispatch._core.launch import Address, FieldValue, LaunchSpec, Selection, TensorMap
+from cubin_dispatch._core.launch import (
+    Address,
+    FieldValue,
+    Kernel,
+    LaunchSpec,
+    Selection,
+    TensorMap,
+)
 from cubin_dispatch._core.problem import AttentionProblem, Device, Operand, Phase, Workspace
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._hopper.abi import KEY, PrefillParams
-from cubin_dispatch.selectors._hopper.index import HEAD_DIM_STEP, HopperIndex, has_custom_mask
+from cubin_dispatch.selectors._hopper.index import (
+    HEAD_DIM_STEP,
+    HopperIndex,
+    has_custom_mask,
+    splits_columns,
+)
 from cubin_dispatch.selectors._hopper.operands import (
     GQA_FEATURES,
     MAX_TOKENS,
@@ -86,6 +98,17 @@ def _choose_cluster_size(
         return 2
     is_even = tokens == longest * problem.batch_size and -(-longest // tokens_per_tile) % 2 == 0
     return 2 if is_even and kv_capacity(problem) > _MOST_UNSPLIT_KEYS else 1
+
+
+def _column_parts(problem: AttentionProblem, device: Device, kernel: Kernel) -> int:
+    if not splits_columns(kernel):
+        return 1
+    if device.sm_count == 1:
+        raise UnsupportedProblemError(
+            f"sm_90 prefill needs two SMs for the head_dim of {problem.key.name} and "
+            f"{problem.value.name}, and this context has one. Give it more."
+        )
+    return 2
 
 
 def _query_map(query: Operand, kernel_head_dim: int, heads: int, tokens: int) -> TensorMap:
@@ -202,8 +225,14 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     tile_rows = 8 * key["tile_q_by_8"]
     heads = _choose_heads_per_tile(problem, tile_rows)
     tokens_per_tile = tile_rows // heads
-    pairs_heads = _can_pair_heads(problem, heads)
-    ctas = _choose_cluster_size(problem, device, tokens_per_tile, pairs_heads)
+    # A cluster's CTAs divide either the columns or the tokens.
+    column_parts = _column_parts(problem, device, kernel)
+    pairs_heads = column_parts == 1 and _can_pair_heads(problem, heads)
+    ctas = (
+        1
+        if column_parts > 1
+        else _choose_cluster_size(problem, device, tokens_per_tile, pairs_heads)
+    )
     thin_ctas = ctas if pairs_heads else 1
     is_mixed = _is_chunk_among_decodes(problem, tokens_per_tile)
     most_tiles = (tokens // (ctas * tokens_per_tile) + problem.batch_size) * (num_heads // heads)
@@ -229,7 +258,9 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         "head_tiles": num_heads // heads,
         "head_tiles_per_kv_head": problem.group_size // heads,
         "l2_keys": (_L2_BYTES_BESIDE_DECODES if is_mixed else _L2_BYTES_FOR_KV) // key_bytes,
-        "saturating_clusters": math.ceil(_SATURATING_SHARE * device.sm_count / thin_ctas),
+        "saturating_clusters": math.ceil(
+            _SATURATING_SHARE * device.sm_count / (thin_ctas * column_parts)
+        ),
         "thin_cost": _THIN_COST[problem.query.dtype.itemsize],
         "pairs_heads": thin_ctas - 1,
         "finds_prefixes": smaller(problem.batch_size - 1, 1) if _may_share_pages(problem) else 0,
@@ -240,6 +271,7 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         del fields["key"]
     if problem.kv_offsets is not None:
         fields.pop("kv_lens", None)
+    ctas *= column_parts
     clusters = device.sm_count // ctas
     grid = (ctas * (clusters if may_split else smaller(most_tiles, clusters)), 1, 1)
     launch = LaunchSpec(kernel, grid, PrefillParams, fields, problem.pdl, (ctas, 1, 1))

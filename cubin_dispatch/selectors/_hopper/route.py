@@ -17,7 +17,11 @@ _MOST_UNSHARED_REQUESTS = 16
 def _is_faster_as_decode(problem: AttentionProblem) -> bool:
     rows, tiles = problem.max_q_len * problem.group_size, problem.batch_size * problem.num_kv_heads
     is_small = any(rows <= most_rows and tiles <= most for most_rows, most in _DECODE_LIMITS)
-    if not is_small or (capacity := kv_capacity(problem)) <= _MIN_KEYS:
+    if (
+        not is_small
+        or decode.rereads_keys(problem)
+        or (capacity := kv_capacity(problem)) <= _MIN_KEYS
+    ):
         return False
     may_share = problem.batch_size > _MOST_UNSHARED_REQUESTS and capacity > problem.tokens_per_page
     return not (may_share and prefill.finds_prefixes(problem))

@@ -7,7 +7,7 @@ import transformers
 from cubin_dispatch._integrations.transformers.release import RELEASE
 from tests.integrations.transformers.models import VOCABULARY, WINDOW
 
-DECODERS = ["llama", "gemma2", "gpt_oss"]
+DECODERS = ["llama", "gemma2", "gemma4_text", "gpt_oss"]
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
@@ -57,6 +57,8 @@ def test_chunks_of_any_size_over_a_cache(bench, kind, cache, padding):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*DECODERS, "mistral"])
 def test_continuous_batching(bench, kind, attention="cubin_dispatch", **options):
+    if kind == "gemma4_text" and RELEASE < (5, 27):
+        pytest.skip("earlier paged caches cannot hold layers of different shapes")
     ours, eager = bench.pair(kind, attention=attention)
     generator = torch.Generator().manual_seed(0)
     lengths = (3, 70, WINDOW, 1, 25)
@@ -156,6 +158,40 @@ def test_a_models_overlay(bench, padding):
         return model(ids, mask).logits
 
     bench.check(logits(ours), logits(eager), keep)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_generation_with_layers_that_share_a_cache(bench, padding, cache):
+    pair = bench.pair("gemma4_text", num_kv_shared_layers=2)
+    batch = bench.batch(padding)
+    bench.check_generation(*pair, batch, cache_implementation=cache, disable_compile=True)
+
+
+@pytest.mark.parametrize("kept", [1, 9, 99])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("packed", [True, False])
+def test_layers_that_share_a_cache_may_take_only_the_last_tokens(bench, packed, causal, kept):
+    ours, eager = bench.pair("gemma4_text", num_kv_shared_layers=2)
+    inputs = {"input_ids": bench.batch("none", 30)["input_ids"], "is_causal": causal}
+    if packed:
+        positions = torch.arange(30) % torch.tensor([[30], [7], [16]])
+        inputs |= {"position_ids": positions.to(bench.device), "use_cache": False}
+    bench.check(ours(**inputs, logits_to_keep=kept).logits, eager(**inputs).logits[:, -kept:])
+
+
+def test_gemma_4_with_an_image_and_layers_that_share_a_cache(bench):
+    ours, eager = bench.pair("gemma4", "AutoModelForImageTextToText")
+    batch = bench.batch("left", length=40)
+    is_image = (torch.arange(40, device=bench.device) // 9 == 3).expand(3, -1)
+    batch["input_ids"] = batch["input_ids"].masked_fill(is_image, ours.config.image_token_id)
+    batch["mm_token_type_ids"] = is_image.long()
+    patches = torch.cartesian_prod(torch.arange(6), torch.arange(6))
+    batch["image_position_ids"] = patches.expand(3, -1, -1).to(bench.device)
+    batch["pixel_values"] = torch.rand(3, 36, 3 * 4 * 4).to(bench.device)
+    want = eager(**batch).logits
+    bench.check(ours(**batch).logits, want, batch["attention_mask"])
+    bench.check(ours(**batch, logits_to_keep=7).logits, want[:, -7:])
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])

@@ -30,6 +30,13 @@ _ENCODER |= {"num_hidden_layers": 2, "num_attention_heads": 2, "initializer_rang
 # Every expert is used, so that rounding cannot change the routing.
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 _BOTH_SIDES = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
+_GEMMA_4 = {
+    **_DECODER,
+    **{"head_dim": 256, "global_head_dim": 512, "sliding_window": WINDOW},
+    **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 64},
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
 
 CONFIGS = {
     "llama": {**_DECODER, "head_dim": 128},
@@ -40,6 +47,19 @@ CONFIGS = {
         "sliding_window": WINDOW,
         "attn_logit_softcapping": 2.0,
         "query_pre_attn_scalar": 144,
+    },
+    "gemma4_text": _GEMMA_4,
+    "gemma4": {
+        "text_config": {
+            **_GEMMA_4,
+            **{"use_bidirectional_attention": "vision", "num_kv_shared_layers": 2},
+        },
+        "vision_config": {
+            **{key: _DECODER[key] for key in ("hidden_size", "intermediate_size")},
+            **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2},
+            **{"head_dim": 72, "patch_size": 4, "pooling_kernel_size": 2},
+        },
+        "image_token_id": 2,
     },
     "gpt_oss": {**_DECODER, **_EXPERTS, "sliding_window": WINDOW},
     "llama4_text": {
@@ -84,6 +104,8 @@ class Bench:
         for name, parameter in ours.named_parameters():
             if name.endswith("sinks"):
                 torch.nn.init.normal_(parameter, 2.0, 1.0)
+            elif kind.startswith("gemma4") and name.endswith("k_norm.weight"):
+                parameter.data.fill_(2 * len(parameter) ** -0.5)  # nothing else scales its logits
         eager = build(config, attn_implementation="eager", dtype=torch.float32)
         eager.load_state_dict(ours.state_dict())
         return ours.to(self.device).eval(), eager.to(self.device).eval()

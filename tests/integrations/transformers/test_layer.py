@@ -313,6 +313,14 @@ def test_a_model_with_attention_of_its_own_is_refused(bench):
         model(**bench.batch("none"))
 
 
+def test_a_mask_gives_its_last_queries_and_no_other_part():
+    mask = build_mask(2, 9, 20, q_offset=11)
+    assert mask[:, :, -4:, :].shape == (2, 1, 4, 20) and mask[:, :, -0:, :] is mask
+    for read in (lambda: mask[:, :, 4:, :], lambda: mask[:, :, -4:, :5], lambda: mask[0]):
+        with pytest.raises(UnsupportedProblemError, match="it indexes it"):
+            read()
+
+
 def test_an_old_release_is_refused(monkeypatch):
     monkeypatch.setattr("transformers.__version__", "4.57.1")
     with pytest.raises(UnsupportedProblemError, match=r"4\.57\.1 is installed"):

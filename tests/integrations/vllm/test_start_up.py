@@ -103,7 +103,7 @@ def test_what_the_kernels_take_is_accepted(model_of, backend, asked):
 @pytest.mark.parametrize(
     ("backend", "asked", "named"),
     [
-        (DENSE, {"head_size": 512}, "512"),
+        (DENSE, {"head_size": 576}, "576"),
         (DENSE, {"head_size": 76}, "76"),
         (DENSE, {"head_size": 72, "kv_cache_dtype": "fp8"}, "72"),
         (DENSE, {"dtype": torch.float32}, "dtype"),

@@ -34,7 +34,7 @@ def promised_shapes(draw):
         "batch": draw(st.integers(1, 8) | st.integers(1, 4096)),
         "kv_heads": kv_heads,
         "heads": kv_heads * draw(st.integers(1, 8) | st.integers(1, 128)),
-        "head_dim": 16 * draw(st.integers(1, 16)),
+        "head_dim": 16 * draw(st.integers(1, 32)),
         "page_size": 1 << draw(st.integers(0, 10)),
         "pages": draw(st.integers(0, 1 << 20)),
         "table_width": draw(st.integers(0, 8192)),
@@ -124,7 +124,7 @@ def test_another_tile_stands_in_for_a_missing_one(keep_only):
 @pytest.mark.parametrize(
     ("is_kept", "options", "words"),
     [
-        (lambda row, key: True, {"head_dim": 512}, "head_dim is 512.*up to 256"),
+        (lambda row, key: True, {"head_dim": 520}, "head_dim is 520.*up to 512"),
         (lambda row, key: key["head_dim_by_16"] == 4, {}, "head_dim is 128.*up to 64"),
         (lambda row, key: key["kv_dtype"] != 0, {}, r"kv_cache\[0\] is bf16.*fp16, e4m3 or e5m2"),
         (lambda row, key: key["mask"] == 0, {"window_left": 3}, "mask is window.*be causal"),
@@ -137,6 +137,15 @@ def test_a_gap_is_blamed_on_the_argument_with_the_values_on_offer(
     keep_only(is_kept)
     with pytest.raises(UnsupportedProblemError, match=words):
         dry_launch(native_call(**options))
+
+
+@pytest.mark.parametrize("q_len", [1, 8])
+def test_a_cta_takes_one_wide_head_and_one_tile_of_rows(q_len):
+    call = native_call(batch=200, heads=32, kv_heads=4, head_dim=320, q_len=q_len)
+    launch = dry_launch(call)
+    assert launch.kernel.startswith("decode_bf16_d512")
+    assert launch.params.heads_per_cta_log2 == launch.params.row_tiles_per_cta_log2 == 0
+    assert launch.grid[1:] == (4, -(-8 * q_len // 16))
 
 
 @pytest.mark.parametrize("heads", [20, 24, 28, 64])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from cubin_dispatch import (
@@ -51,7 +51,7 @@ def prefill_call(
     return prefill, {"kv_cache": (key, value), "page_table": table, "kv_lens": kv_lens} | call
 
 
-widths = st.integers(1, 16).map((16).__mul__)
+widths = (st.integers(1, 16) | st.integers(1, 32)).map((16).__mul__)
 masks = st.one_of(
     st.fixed_dictionaries({"causal": st.booleans(), "window_left": st.integers(-1, 1 << 40)}),
     st.fixed_dictionaries({"chunk_size": st.integers(0, 40).map((2).__pow__)}),
@@ -77,6 +77,7 @@ promised_shapes = st.fixed_dictionaries(
 @given(promised_shapes, masks, st.integers(1, 200))
 def test_every_promised_shape_gets_a_valid_launch(shape, mask, sm_count):
     function, call = prefill_call(**shape, **mask)
+    assume(sm_count > 1 or max(shape["widths"]) <= 256)
     launch = dry_launch(call, function, sm_count=sm_count)
     assert_within_driver_limits(launch)
     if launch.kernel.startswith("decode"):  # test_routing.py says when
@@ -92,12 +93,29 @@ def test_every_promised_shape_gets_a_valid_launch(shape, mask, sm_count):
         assert support(function, **call).kernels == (launch.kernel,)
 
 
+@pytest.mark.parametrize(("max_q_len", "kernel"), [(4, "decode"), (5, "prefill")])
+def test_a_wide_head_goes_to_decode_only_if_one_cta_holds_its_rows(max_q_len, kernel):
+    function, call = prefill_call(widths=(512, 512), tokens=12, max_q_len=max_q_len)
+    assert dry_launch(call, function).kernel.startswith(kernel)
+
+
+@pytest.mark.parametrize("page_size", [None, 1, 128])
+@pytest.mark.parametrize("tokens", [40, 5000])
+def test_a_wide_head_always_gets_two_ctas_that_load_whole_tiles(tokens, page_size):
+    function, call = prefill_call(widths=(512, 512), tokens=tokens, page_size=page_size)
+    launch = dry_launch(call, function)
+    assert launch.cluster == (2, 1, 1) and not launch.params.pairs_heads
+    assert launch.params.box_tokens == (0 if page_size == 1 else 64)
+    with pytest.raises(UnsupportedProblemError, match="two SMs for the head_dim"):
+        dry_launch(call, function, sm_count=1)
+
+
 @pytest.mark.parametrize("page_size", [None, 16])
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"widths": (272, 128)}, "head_dim is 272.*256"),
-        ({"widths": (128, 512)}, "head_dim is 512.*256"),
+        ({"widths": (528, 128)}, "head_dim is 528.*512"),
+        ({"widths": (128, 576)}, "head_dim is 576.*512"),
         ({"widths": (72, 72), "dtypes": (BF16, E5M2)}, "head_dim 72.*80"),
         ({"dtypes": (BF16, FP16)}, "dtype of query is bf16"),
         ({"dtypes": (E4M3, BF16)}, "dtype of query is e4m3"),

@@ -7,10 +7,10 @@ from typing import Any
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
 from cubin_dispatch.selectors._hopper.decode import MATH_WARPS, fits_twice
-from cubin_dispatch.selectors._hopper.index import head_dim_step
+from cubin_dispatch.selectors._hopper.index import WIDEST_WHOLE_HEAD, head_dim_step
 from tools.bundle.params_header import enumerator
 
-_HEAD_DIMS = (64, 128, 256)
+_HEAD_DIMS = (64, 128, 256, 512)
 _QUERY_DTYPES = {  # for each dtype of the cache
     DType.BF16: (DType.BF16,),
     DType.FP16: (DType.FP16,),
@@ -36,15 +36,29 @@ class DecodeVariant:
         return f"decode_{self.kv_dtype}_d{self.head_dim}_q{self.warp_rows}"
 
     @property
+    def splits_columns(self) -> bool:
+        """Otherwise the math warps divide a stage's keys."""
+        return self.head_dim > WIDEST_WHOLE_HEAD
+
+    @property
+    def warp_columns(self) -> int:
+        return self.head_dim // MATH_WARPS if self.splits_columns else self.head_dim
+
+    @property
     def slice_tokens(self) -> int:
-        """4 KB of K a step, or the 16 keys that mma takes if those are more."""
-        return max(16, 4096 // (self.head_dim * self.kv_dtype.itemsize))
+        """4 KB of K a step, 8 KB if warps meet in each, or mma's 16 keys if those are more."""
+        step_bytes = 8192 if self.splits_columns else 4096
+        return max(16, step_bytes // (self.warp_columns * self.kv_dtype.itemsize))
+
+    @property
+    def tile_keys(self) -> int:
+        return self.slice_tokens * (1 if self.splits_columns else MATH_WARPS)
 
     @property
     def shared_bytes(self) -> int:
         """The size of `Shared`, which the kernel asserts."""
-        stage = 2 * MATH_WARPS * self.slice_tokens * self.head_dim * self.kv_dtype.itemsize
-        exchange, barriers_and_queue = MATH_WARPS * 8 * self.head_dim * 4, 1024
+        stage = 2 * self.tile_keys * self.head_dim * self.kv_dtype.itemsize
+        exchange, barriers_and_queue = MATH_WARPS * 8 * self.warp_columns * 4, 1024
         return self.stages * stage + exchange + barriers_and_queue
 
     @property
@@ -53,6 +67,7 @@ class DecodeVariant:
             "KERNEL_NAME": self.name,
             "KV_DTYPE": enumerator(self.kv_dtype),
             "HEAD_DIM": self.head_dim,
+            "SPLIT_COLUMNS": int(self.splits_columns),
             "WARP_ROWS": self.warp_rows,
             "SLICE_TOKENS": self.slice_tokens,
             "KV_STAGES": self.stages,
@@ -75,7 +90,7 @@ class DecodeVariant:
                     head_dim_by_16=self.head_dim // 16,
                     value_dim_by_16=self.head_dim // 16,
                     tile_q_by_8=self.warp_rows // 8,
-                    tile_kv_by_16=MATH_WARPS * self.slice_tokens // 16,
+                    tile_kv_by_16=self.tile_keys // 16,
                     fixed_chunks=False,
                 )
                 yield {

@@ -7,7 +7,7 @@ from typing import Any
 
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
-from cubin_dispatch.selectors._hopper.index import head_dim_step
+from cubin_dispatch.selectors._hopper.index import WIDEST_WHOLE_HEAD, head_dim_step
 from tools.bundle.params_header import enumerator
 
 _CTA_SHARED_BYTES = 227 << 10
@@ -15,7 +15,7 @@ _STAGES = 2  # a third gained nothing
 _WIDEST_TOTALS = 128  # shared memory has no room for more columns in float32
 _SPAN_KEYS = 1152  # a V with a mean loses up to 1.8%; at 768 keys 1.1%, for 3% more time
 # The widths of Q and K and of V, and the widest head dim that does not come to them.
-_WIDTHS = {(64, 64): 0, (128, 128): 64, (192, 128): 128, (256, 256): 128}
+_WIDTHS = {(64, 64): 0, (128, 128): 64, (192, 128): 128, (256, 256): 128, (512, 512): 256}
 _DTYPE_PAIRS = (
     (DType.BF16, DType.BF16),
     (DType.FP16, DType.FP16),
@@ -32,8 +32,7 @@ class PrefillVariant:
 
     q_dtype: DType
     kv_dtype: DType
-    head_dim: int
-    value_dim: int
+    widths: tuple[int, int]
     has_custom_mask: bool
 
     source = "hopper/prefill/kernel.cu"
@@ -41,7 +40,21 @@ class PrefillVariant:
     @property
     def name(self) -> str:
         kind = "prefill_masked" if self.has_custom_mask else "prefill"
-        return f"{kind}_{self.q_dtype}_{self.kv_dtype}_d{self.head_dim}_v{self.value_dim}"
+        return f"{kind}_{self.q_dtype}_{self.kv_dtype}_d{self.widths[0]}_v{self.widths[1]}"
+
+    @property
+    def splits_columns(self) -> bool:
+        """See kernels/hopper/prefill/halves.cuh."""
+        return self.widths[1] > WIDEST_WHOLE_HEAD
+
+    @property
+    def head_dim(self) -> int:
+        """The columns of Q and K that one CTA takes."""
+        return self.widths[0] >> self.splits_columns
+
+    @property
+    def value_dim(self) -> int:
+        return self.widths[1] >> self.splits_columns
 
     @property
     def weight_dtype(self) -> DType:
@@ -62,8 +75,7 @@ class PrefillVariant:
     @property
     def has_wideners(self) -> bool:
         """The loaders are too slow to widen K and V, so a warpgroup does, if registers allow."""
-        has_room = self.value_dim <= 128 and not self.has_custom_mask
-        return has_room and self.q_dtype.itemsize > self.kv_dtype.itemsize
+        return not self.has_custom_mask and self.q_dtype.itemsize > self.kv_dtype.itemsize
 
     @property
     def tile_rows(self) -> int:
@@ -89,7 +101,8 @@ class PrefillVariant:
             2 * tile_keys if self.weight_dtype.itemsize == 2 else transposed_keys
         )
         landing = tile_keys * (self.head_dim * (kv_size < q_size) + self.value_dim * (kv_size == 1))
-        output = self.tile_rows * (4 * self.value_dim if self.has_totals else 128)
+        totals, inbox = 4 * self.value_dim * self.has_totals, 4 * tile_keys * self.splits_columns
+        output = self.tile_rows * max(128, totals, inbox)
         bookkeeping = 1024 * (2 + self.has_totals + self.has_custom_mask)
         tiles = q_stages * queries + _STAGES * (keys + values + landing)
         return tiles + output + bookkeeping
@@ -127,6 +140,7 @@ class PrefillVariant:
             "WEIGHT_DTYPE": enumerator(self.weight_dtype),
             "HEAD_DIM": self.head_dim,
             "VALUE_DIM": self.value_dim,
+            "SPLIT_COLUMNS": int(self.splits_columns),
             "TILE_ROWS": self.tile_rows,
             "TILE_KEYS": self.tile_keys,
             "Q_STAGES": self.q_stages,
@@ -141,7 +155,7 @@ class PrefillVariant:
 
     def index_rows(self) -> Iterator[dict[str, Any]]:
         step = head_dim_step(self.kv_dtype)
-        narrowest = _WIDTHS[self.head_dim, self.value_dim] + step
+        narrowest = _WIDTHS[self.widths] + step
         usual_masks = (Mask.CAUSAL, Mask.WINDOW, Mask.NONE, Mask.CHUNKED)
         masks = (Mask.CUSTOM,) if self.has_custom_mask else usual_masks
         # Only the widening differs between the 8-bit types, so one cubin has both.
@@ -153,8 +167,8 @@ class PrefillVariant:
                 tokens_per_page_log2=DYNAMIC_PAGE,
                 q_dtype=self.q_dtype,
                 kv_dtype=kv_dtype,
-                head_dim_by_16=self.head_dim // 16,
-                value_dim_by_16=self.value_dim // 16,
+                head_dim_by_16=self.widths[0] // 16,
+                value_dim_by_16=self.widths[1] // 16,
                 tile_q_by_8=self.tile_rows // 8,
                 tile_kv_by_16=self.tile_keys // 16,
                 fixed_chunks=False,
@@ -166,14 +180,14 @@ class PrefillVariant:
                 "key": key,
                 "q_dtypes": [str(self.q_dtype)],
                 "kv_dtype": str(kv_dtype),
-                "head_dims": list(range(narrowest, self.head_dim + 1, step)),
+                "head_dims": list(range(narrowest, self.widths[0] + 1, step)),
                 "threads": 128 + 2 * self.tile_rows + 128 * self.has_wideners,
                 "shared_bytes": self.shared_bytes,
             }
 
 
 PREFILL_VARIANTS = [
-    PrefillVariant(*dtypes, *widths, has_custom_mask)
+    PrefillVariant(*dtypes, widths, has_custom_mask)
     for has_custom_mask in (False, True)
     for dtypes in _DTYPE_PAIRS
     for widths in _WIDTHS

@@ -47,7 +47,7 @@ __device__ inline void multiply_keys(Logits& logits, const Query& query, uint32_
     }
   };
 #pragma unroll
-  for (int step = 0; step < Tile::kRowBytes / 32; ++step) {
+  for (int step = 0; step < kWarpRowBytes / 32; ++step) {
 #pragma unroll
     for (int block = 0; block < kKeyBlocks; ++block) {
       const uint4 m = load_matrices(matrix_address(k_slice, block, step * 32));
@@ -68,6 +68,38 @@ __device__ inline void multiply_keys(Logits& logits, const Query& query, uint32_
     if constexpr (kChains == 2) product += chains[kChains - 1][rows][block][e];
     // Rounded here: fused into the subtraction of the maximum, its error would reach the exponent.
     logits[rows][block][e] = __fmul_rn(product, query.logit_scale[rows][e % 2]);
+  }
+}
+
+__device__ inline uint8_t* slice_of(Tile& tile, int slice) {
+  return tile
+      .bytes[first_column_of_warp() * kKvElementBytes / Tile::kPanelBytes][slice * kSliceTokens];
+}
+
+// Sums the logits over the warps' columns, in one order, so that all warps get the same weights.
+// Each leaves its own in its part of K, which it has finished with.
+__device__ inline void sum_over_warps(Logits& logits, Tile& keys) {
+  using Part = float4[kSliceTokens * kWarpRowBytes / 512][32];
+  static_assert(sizeof(Part) >= 32 * sizeof(Logits));
+  Part* parts = reinterpret_cast<Part*>(&keys);
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kRowBlocks * kKeyBlocks; ++i) {
+    const float (&four)[4] = logits[i / kKeyBlocks][i % kKeyBlocks];
+    parts[threadIdx.x / 32][i][lane_index()] = {four[0], four[1], four[2], four[3]};
+  }
+  fence_async_proxy();  // TMA writes here next
+  sync_math_warps();
+#pragma unroll
+  for (int i = 0; i < kRowBlocks * kKeyBlocks; ++i) {
+    float (&four)[4] = logits[i / kKeyBlocks][i % kKeyBlocks];
+#pragma unroll
+    for (int warp = 0; warp < kMathWarps; ++warp) {
+      const float4 part = parts[warp][i][lane_index()];
+      const float terms[] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+      for (int e = 0; e < 4; ++e) four[e] = warp ? four[e] + terms[e] : terms[e];
+    }
   }
 }
 
@@ -157,7 +189,7 @@ __device__ inline void multiply_values(Accumulator& acc, const Logits& weights, 
       }
     };
 #pragma unroll
-    for (int step = 0; step < Tile::kRowBytes / 32; ++step) {
+    for (int step = 0; step < kWarpRowBytes / 32; ++step) {
       uint4 m = load_matrices_transposed(matrix_address(v_slice, block, step * 32));
       m = {m.x & keep_early, m.y & keep_late, m.z & keep_early, m.w & keep_late};
       if constexpr (kKvIsFp8) {
@@ -177,13 +209,14 @@ __device__ inline void multiply_values(Accumulator& acc, const Logits& weights, 
 
 __device__ inline void attend_slice(const Params& p, const WarpAssignment& assigned,
                                     const Request& request, const Query& query,
-                                    const KvStage<Tile>& stage, int slice, int first_key,
+                                    KvStage<Tile>& stage, int slice, int first_key,
                                     Accumulator& acc) {
   const KeyRange live = keys_seen_by_any(p, request);
   if (!live.overlaps(first_key, kSliceTokens)) return;
 
   Logits logits;
-  multiply_keys(logits, query, shared_address(stage.k.bytes[0][slice * kSliceTokens]));
+  multiply_keys(logits, query, shared_address(slice_of(stage.k, slice)));
+  if constexpr (kSplitsColumns) sum_over_warps(logits, stage.k);
   if (p.soft_cap > 0) {
     const float cap = p.soft_cap * kLog2E, inverse = fast_reciprocal(cap);
     for_each_logit(logits,
@@ -205,7 +238,7 @@ __device__ inline void attend_slice(const Params& p, const WarpAssignment& assig
     });
   }
   update_softmax(acc, logits);
-  multiply_values(acc, logits, shared_address(stage.v.bytes[0][slice * kSliceTokens]),
+  multiply_values(acc, logits, shared_address(slice_of(stage.v, slice)),
                   {live.begin - first_key, live.end - first_key});
 }
 

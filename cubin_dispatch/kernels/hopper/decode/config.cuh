@@ -14,6 +14,8 @@ constexpr DType kKvType = DType::KV_DTYPE;
 constexpr int kHeadDim = HEAD_DIM;
 constexpr int kWarpRows = WARP_ROWS;        // query rows that a math warp holds
 constexpr int kSliceTokens = SLICE_TOKENS;  // keys that it takes in one step
+// Of a wide head, each math warp takes some columns of Q, K and V, and all the rows and keys.
+constexpr bool kSplitsColumns = SPLIT_COLUMNS;
 constexpr int kStages = KV_STAGES;
 constexpr int kRegisters = REGISTERS;
 constexpr int kSharedBytes = SHARED_BYTES;
@@ -25,15 +27,23 @@ constexpr DType kMathType = kKvIsFp8 ? DType::kFp16 : kKvType;
 
 constexpr int kMathWarpsLog2 = 2, kMathWarps = 1 << kMathWarpsLog2;
 constexpr int kMathThreads = 32 * kMathWarps;
+constexpr int kWarpColumns = kSplitsColumns ? kHeadDim / kMathWarps : kHeadDim;
+constexpr int kWarpRowBytes = kWarpColumns * kKvElementBytes;
 constexpr int kRowBlocks = kWarpRows / 8, kKeyBlocks = kSliceTokens / 16,
-              kDimBlocks = kHeadDim / 16;
+              kDimBlocks = kWarpColumns / 16;
 constexpr int kQueuedWork = 4;
 
-using Tile = KvTile<kMathWarps * kSliceTokens, kHeadDim * kKvElementBytes>;
+using Tile = KvTile<(kSplitsColumns ? 1 : kMathWarps) * kSliceTokens, kHeadDim * kKvElementBytes>;
+
+__device__ inline void sync_math_warps() { sync_threads<1, kMathThreads>(); }
+
+__device__ inline int first_column_of_warp() {
+  return kSplitsColumns ? threadIdx.x / 32 * kWarpColumns : 0;
+}
 
 // Eight partial rows of each math warp, on their way to being merged.
 struct Exchange {
-  float out[kMathWarps][8][kHeadDim];
+  float out[kMathWarps][8][kWarpColumns];
   float2 max_and_sum[kMathWarps][8];
 
   // Spreads the four row pairs that a warp writes at once over different banks.
@@ -69,16 +79,23 @@ struct WarpAssignment {
   int first_slice, num_slices;  // of a stage
 
   __device__ WarpAssignment(const Params& p, int warp) {
-    const int key_splits_log2 = kMathWarpsLog2 - p.heads_per_cta_log2 - p.row_tiles_per_cta_log2;
-    row_group = warp >> key_splits_log2;
-    key_splits = 1 << key_splits_log2;
-    key_split = warp & (key_splits - 1);
-    num_slices = 1 << p.row_tiles_per_cta_log2;
-    const int head = row_group >> p.row_tiles_per_cta_log2;
-    const CtaAssignment cta(p);
-    kv_head = cta.first_kv_head + head;
-    first_row = cta.first_row + (row_group & (num_slices - 1)) * kWarpRows;
-    first_slice = (head * key_splits + key_split) * num_slices;
+    if constexpr (kSplitsColumns) {
+      row_group = key_split = first_slice = 0;
+      key_splits = num_slices = 1;
+      kv_head = CtaAssignment(p).first_kv_head;
+      first_row = CtaAssignment(p).first_row;
+    } else {
+      const int key_splits_log2 = kMathWarpsLog2 - p.heads_per_cta_log2 - p.row_tiles_per_cta_log2;
+      row_group = warp >> key_splits_log2;
+      key_splits = 1 << key_splits_log2;
+      key_split = warp & (key_splits - 1);
+      num_slices = 1 << p.row_tiles_per_cta_log2;
+      const int head = row_group >> p.row_tiles_per_cta_log2;
+      const CtaAssignment cta(p);
+      kv_head = cta.first_kv_head + head;
+      first_row = cta.first_row + (row_group & (num_slices - 1)) * kWarpRows;
+      first_slice = (head * key_splits + key_split) * num_slices;
+    }
   }
 };
 

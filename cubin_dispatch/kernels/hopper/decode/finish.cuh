@@ -3,19 +3,15 @@
 // output.
 #pragma once
 #include "common/output.cuh"
-#include "common/partials.cuh"
 #include "hopper/decode/attend.cuh"
+#include "hopper/decode/drain_wide.cuh"
 
 namespace decode {
-
-using Scratch = PartialRecords<kHeadDim>;
 
 // As many records in flight as fit beside the accumulators that are still waiting their turn.
 constexpr int kAppendBatch = kRowBlocks == 1 ? 16 : 8;
 constexpr int kRowLanes = kHeadDim > 64 ? 32 : 16;
 constexpr int kMergeBatch = kRowBlocks > 1 ? 12 : kRowLanes == 32 ? 32 : 16;
-
-__device__ inline void sync_math_warps() { sync_threads<1, kMathThreads>(); }
 
 __device__ inline void deposit_rows(Exchange& exchange, const Accumulator& acc, int rows,
                                     bool corrupt) {
@@ -66,14 +62,13 @@ __device__ inline void drain_rows(const Params& p, Exchange& exchange,
     const bool is_live = row < live_rows && column < p.head_dim_v;
     const int record_row = assigned.row_group * kWarpRows + rows * 8 + row;
     Partial total = merge_key_splits(exchange, assigned, row, column);
-    // An owner's running total alternates between two records, since it is read as it is written.
     if (!work.is_helper && chunk > 0 && is_live) {
       const Partial latest = total;
-      total = Scratch(p).read(work.first_record - (chunk - 1) % 2, record_row, column);
+      total = Scratch(p).read(running_record(work, chunk - 1), record_row, column);
       total.append(latest);
     }
     if (work.is_helper || chunk + 1 < work.num_chunks) {
-      const int record = work.first_record + (work.is_helper ? chunk : -(chunk % 2));
+      const int record = record_after(work, chunk);
       if (is_live && work.num_chunks > 0) Scratch(p).write(record, record_row, column, total);
       continue;
     }
@@ -98,7 +93,12 @@ __device__ inline void finish(const Params& p, Exchange& exchange, const WarpAss
   for (int rows = 0; rows < kRowBlocks; ++rows) {
     deposit_rows(exchange, acc, rows, corrupt);
     sync_math_warps();
-    drain_rows(p, exchange, assigned, work, chunk, rows, out_scale);
+    if constexpr (kSplitsColumns) {
+      drain_wide_rows(p, exchange, assigned, work, chunk, rows, out_scale);
+      __syncwarp();
+    } else {
+      drain_rows(p, exchange, assigned, work, chunk, rows, out_scale);
+    }
     sync_math_warps();
   }
   if (chunk + 1 < work.num_chunks) return;

@@ -14,7 +14,14 @@ __device__ inline void prefetch_query(const Params& p, const Request& request) {
   if (request.q_len == 0 || head >= p.group_size || byte >= p.head_dim_qk * element_bytes) return;
   const int64_t row = request.q_start * p.q_token_stride +
                       (CtaAssignment(p).first_kv_head * p.group_size + head) * p.q_head_stride;
-  prefetch_line_to_l2(static_cast<const uint8_t*>(p.query) + row * element_bytes + byte);
+  const uint8_t* line = static_cast<const uint8_t*>(p.query) + row * element_bytes + byte;
+  prefetch_line_to_l2(line);
+  if constexpr (kSplitsColumns) {
+#pragma unroll 1
+    for (int more = 256; byte + more < p.head_dim_qk * element_bytes; more += 256) {
+      prefetch_line_to_l2(line + more);
+    }
+  }
 }
 
 __device__ inline void post_work(Shared& smem, RingCursor<kQueuedWork>& queue,

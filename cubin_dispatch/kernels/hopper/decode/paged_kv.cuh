@@ -188,15 +188,19 @@ class PagedKv {
   // Each lane holds the offset of one row, or -1; the warp then copies whole rows together.
   __device__ static void copy_rows(Tile& tile, int first_row, const uint8_t* pool, int64_t offset,
                                    int width) {
-    constexpr int kLanesPerRow = Tile::kRowBytes / 16;
-    const int byte = lane_index() % kLanesPerRow * 16;
+    constexpr int kLanesPerRow = Tile::kRowBytes < 512 ? Tile::kRowBytes / 16 : 32;
+    const int first_byte = lane_index() % kLanesPerRow * 16;
 #pragma unroll
     for (int step = 0; step < kRoundRows * kLanesPerRow / 32; ++step) {
       const int row = step * (32 / kLanesPerRow) + lane_index() / kLanesPerRow;
       const int64_t source = __shfl_sync(kAllLanes, offset, row);
-      const bool valid = source >= 0 && byte < width * kElementBytes;
-      copy_16_async(shared_address(&tile) + Tile::offset_of(first_row + row, byte),
-                    valid ? pool + source + byte : pool, valid);
+#pragma unroll
+      for (int pass = 0; pass < Tile::kRowBytes; pass += 16 * kLanesPerRow) {
+        const int byte = first_byte + pass;
+        const bool valid = source >= 0 && byte < width * kElementBytes;
+        copy_16_async(shared_address(&tile) + Tile::offset_of(first_row + row, byte),
+                      valid ? pool + source + byte : pool, valid);
+      }
     }
   }
 

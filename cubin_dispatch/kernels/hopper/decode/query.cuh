@@ -18,9 +18,9 @@ struct Query {
 #pragma unroll
     for (int block = 0; block < kRowBlocks; ++block) {
       const QueryRow row(p, assigned, block * 8 + lane / 4);
-      const int64_t start =
-          (request.q_start + row.token) * p.q_token_stride + row.head * p.q_head_stride;
-      const int width = row.token < request.q_len ? p.head_dim_qk : 0;
+      const int64_t start = (request.q_start + row.token) * p.q_token_stride +
+                            row.head * p.q_head_stride + first_column_of_warp();
+      const int width = row.token < request.q_len ? p.head_dim_qk - first_column_of_warp() : 0;
       if (kKvIsFp8 && p.q_dtype == DType::kE4m3) {
         load_row(fragments[block], static_cast<const uint16_t*>(p.query) + start / 2, width);
       } else {

@@ -6,6 +6,7 @@
 #pragma once
 #include "hopper/prefill/fetch.cuh"
 #include "hopper/prefill/finish.cuh"
+#include "hopper/prefill/halves.cuh"
 #include "hopper/prefill/merge.cuh"
 #include "hopper/prefill/query_fp16.cuh"
 #include "hopper/prefill/totals.cuh"
@@ -50,6 +51,8 @@ __device__ inline void multiply_keys(uint64_t queries, const Shared& smem, int s
 
 __device__ inline void multiply_values(const Weights& weights, const Shared& smem, int slot,
                                        Output& out, bool accumulates) {
+  // One instruction must fit the registers that a thread has at launch.
+  constexpr int kColumns = kValueDim / 2 < kLaunchRegisters ? kValueDim : kValueDim / 2;
   constexpr int kPanelStride = kTransposesValues ? 16 : ValueTile::kRows * ValueTile::kPanelBytes;
   const uint64_t values =
       moved(matrix_descriptor<ValueTile::kPanelBytes>(shared_address(smem.values), kPanelStride),
@@ -60,14 +63,19 @@ __device__ inline void multiply_values(const Weights& weights, const Shared& sme
   for (int step = 0; step < Weights::kSteps; ++step) {
     const uint64_t part = kTransposesValues ? step_of<ValueTile>(values, step)
                                             : moved(values, step * 16 * ValueTile::kPanelBytes);
-    Wgmma<kWeightType, kValueDim>::issue<!kTransposesValues>(out, weights.steps[step], part,
-                                                             step > 0 || accumulates);
+#pragma unroll
+    for (int column = 0; column < kValueDim; column += kColumns) {
+      Wgmma<kWeightType, kColumns>::issue<!kTransposesValues>(
+          reinterpret_cast<float (&)[kColumns / 2]>(out[column / 2]), weights.steps[step],
+          column ? moved(part, column / 64 * kPanelStride) : part, step > 0 || accumulates);
+    }
   }
   wgmma_commit();
 }
 
 struct MathRings {
   uint32_t queries_done, tiles_done;  // K and V advance together
+  uint32_t trades_done;
 };
 
 __device__ inline void attend(const Params& p, const WorkTile& work, Shared& smem, MathRings& rings,
@@ -88,37 +96,48 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
   };
 
   const auto query_slot = [&] { return cursor_at(smem.query_barriers, rings.queries_done); };
+  LogitTrade trade(p, work, smem, math_warp, rings.trades_done);
   query_slot().wait_until_full_watched();
   if constexpr (kKeyType != kQueryType) {
     QueryTile& tile = smem.queries[query_slot().slot];
-    rows.set_scales(p, work, math_warp,
-                    {convert_query_row(tile, tile_row(math_warp, 0)),
-                     convert_query_row(tile, tile_row(math_warp, 1))});
+    const float2 units = {convert_query_row(tile, tile_row(math_warp, 0)),
+                          convert_query_row(tile, tile_row(math_warp, 1))};
+    if constexpr (kSplitsColumns) {
+      trade.set_query_units(units);
+    } else {
+      rows.set_scales(p, work, math_warp, units);
+    }
     fence_async_proxy();  // the ping-pong's barrier then orders the warps
   }
   const uint64_t queries = matrix_descriptor<QueryTile::kPanelBytes>(
       shared_address(smem.queries[query_slot().slot].bytes[0][math_warp / 4 * 64]));
   Logits logits;
   Weights weights;
-  const auto take_softmax = [&](RingCursor<kStages>& keys, bool is_first, Weights& result) {
+  const auto release_keys = [&](const RingCursor<kStages>& keys) {
     pin_registers(logits);
     release_operand<kRewritesKeys>(keys);
     if (first_key == last_key) {
       query_slot().release_as_warp();
       ++rings.queries_done;
     }
+  };
+  const auto take_softmax = [&](bool is_first, Weights& result) {
+    trade.add_received(logits);
     const bool needs_mask = !plain.covers(first_key, kTileKeys);
     take_weights(p, work, rows, math_warp, first_key, is_first, needs_mask, logits, result);
   };
 
   auto first = cursor_at(smem.key_barriers, rings.tiles_done);
+  trade.ask();
   await_keys(first);
   ping_pong.await();
   multiply_keys(queries, smem, first.slot, logits);
   ping_pong.pass();
   fetch_custom_mask(p, work, rows, math_warp, first_key);
   wgmma_wait<0>();
-  take_softmax(first, true, weights);
+  release_keys(first);
+  trade.send(logits);
+  take_softmax(true, weights);
 
   static_assert(!kSpanKeys || !kOverlapsSoftmax, "a span ends between a product and a softmax");
   int span_key = first_key;  // of the span's first tile
@@ -128,6 +147,7 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
     const int next_key = work.key_after(first_key);  // early, since a custom mask makes it slow
     auto values = cursor_at(smem.value_barriers, rings.tiles_done);
     auto keys = cursor_at(smem.key_barriers, ++rings.tiles_done);
+    trade.ask();
     await_keys(keys);
     ping_pong.await();
     multiply_keys(queries, smem, keys.slot, logits);
@@ -136,10 +156,13 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
     ping_pong.pass();
     first_key = next_key;
     fetch_custom_mask(p, work, rows, math_warp, first_key);
-    if constexpr (kOverlapsSoftmax) {
+    constexpr bool kNeedsLogitsEarly = kOverlapsSoftmax || kSplitsColumns;
+    if constexpr (kNeedsLogitsEarly) {
       wgmma_wait<1>();
-      take_softmax(keys, false, next);
+      release_keys(keys);
+      trade.send(logits);
     }
+    if constexpr (kOverlapsSoftmax) take_softmax(false, next);
     wgmma_wait<0>();
     pin_registers(out);
     release_operand<kRewritesValues>(values);
@@ -147,7 +170,8 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
       end_span(p, smem, math_warp, has_totals(), rows, out);
       span_key = first_key;
     }
-    if constexpr (!kOverlapsSoftmax) take_softmax(keys, false, next);
+    if constexpr (!kNeedsLogitsEarly) release_keys(keys);
+    if constexpr (!kOverlapsSoftmax) take_softmax(false, next);
     if (rows.must_rescale) {
 #pragma unroll
       for (int i = 0; i < kValueDim / 2; ++i) out[i] *= rows.rescale[row_of(i)];

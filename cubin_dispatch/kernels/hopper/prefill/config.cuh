@@ -12,8 +12,10 @@ namespace prefill {
 
 // Build macros become constants here and appear nowhere else.
 constexpr DType kQueryType = DType::Q_DTYPE, kKvType = DType::KV_DTYPE;
-constexpr DType kWeightType = DType::WEIGHT_DTYPE;  // of P, and of V when it is multiplied
-constexpr int kHeadDim = HEAD_DIM, kValueDim = VALUE_DIM;
+constexpr DType kWeightType = DType::WEIGHT_DTYPE;         // of P, and of V when it is multiplied
+constexpr int kHeadDim = HEAD_DIM, kValueDim = VALUE_DIM;  // that one CTA takes
+constexpr bool kSplitsColumns = SPLIT_COLUMNS;             // see halves.cuh
+constexpr int kRecordDim = kValueDim << kSplitsColumns;
 constexpr int kTileRows = TILE_ROWS, kTileKeys = TILE_KEYS;
 constexpr int kQueryStages = Q_STAGES, kStages = KV_STAGES;
 constexpr bool kOverlapsSoftmax = OVERLAP_SOFTMAX;
@@ -64,8 +66,15 @@ __device__ inline int num_clusters() { return gridDim.x >> (cluster_size() - 1);
 __device__ inline int cluster_index() { return blockIdx.x >> (cluster_size() - 1); }
 __device__ inline int num_heads(const Params& p) { return p.head_tiles * p.heads_per_tile; }
 
+// The CTAs of a cluster divide either the tokens or the columns.
+__device__ inline int token_parts() { return kSplitsColumns ? 1 : cluster_size(); }
+__device__ inline int token_part() { return kSplitsColumns ? 0 : cluster_rank(); }
+__device__ inline int first_column_of_cta() {
+  return kSplitsColumns ? cluster_rank() * kValueDim : 0;
+}
+
 __device__ inline uint32_t cluster_tokens(const Params& p) {
-  return p.tokens_per_tile * cluster_size();
+  return p.tokens_per_tile * token_parts();
 }
 
 using QueryTile = KvTile<kTileRows, kHeadDim * kQueryBytes>;
@@ -80,6 +89,7 @@ using OutputPanel = KvTile<16, 128>;
 union WarpOutput {
   OutputPanel panel;
   float4 totals[kSpanKeys ? kValueDim / 8 : 1][32];
+  float4 inbox[kSplitsColumns ? kTileKeys / 8 : 1][32];
 };
 
 // Some tokens of one request, times some query heads of one KV head. Rows count heads first.
@@ -153,13 +163,6 @@ struct Tally {
   int window_records[32], window_tokens[32];
 };
 
-// See survey.cuh.
-struct Survey {
-  uint64_t warp_digests[kSavesSchedules ? kMathWarps : 1];
-  uint16_t warp_repeats[kSavesSchedules ? kMathWarps : 1];  // see glance_at_tables
-  uint32_t window_digests[kSavesSchedules ? 32 : 1];
-};
-
 // See last_wave.cuh.
 struct Offcut {
   int request;
@@ -177,10 +180,11 @@ struct Division {
 };
 
 // See plan.cuh.
-struct Plan : Survey, Division {
+struct Plan : Division {
   uint64_t fingerprint;  // of all that the division depends on: see schedule.cuh
   uint64_t saved_for;    // the fingerprint that the saved division is right for
   int keys_seen_twice, num_groups, shared_tokens;
+  uint32_t window_digests[kSavesSchedules ? 32 : 1];
 };
 
 // See order.cuh.
@@ -206,10 +210,10 @@ __device__ inline void clear(Words& words) {
 }
 
 struct Shared {
+  WarpOutput output[kMathWarps];
   QueryTile queries[kQueryStages];
   KeyTile keys[kStages];
   ValueTile values[kStages];
-  WarpOutput output[kMathWarps];
   // K's landing stages and then V's, for those that are rewritten.
   uint8_t raw[kRawStages *
                   (kRewritesKeys * sizeof(RawKeyTile) + kRewritesValues * sizeof(RawValueTile)) +
@@ -226,6 +230,7 @@ struct Shared {
   RingBarriers<kQueryStages> query_barriers;
   RingBarriers<kStages> key_barriers, value_barriers;
   RingBarriers<kRawStages> raw_key_barriers, raw_value_barriers;
+  RingBarriers<1> inbox_barriers[kSplitsColumns ? kMathWarps : 1];
 
   __device__ RawKeyTile* raw_keys() { return reinterpret_cast<RawKeyTile*>(raw); }
   __device__ RawValueTile* raw_values() {
@@ -233,7 +238,6 @@ struct Shared {
   }
 };
 static_assert(sizeof(Shared) == kSharedBytes, "the index's shared memory size is stale");
-constexpr int kStageBytes = sizeof(Shared::queries) + sizeof(Shared::keys) + sizeof(Shared::values);
 
 struct QueryRow {
   int token, head;  // token counts from the work's first

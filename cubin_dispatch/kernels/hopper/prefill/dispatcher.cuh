@@ -41,13 +41,14 @@ __device__ inline bool start_as_saved(const Params& p, Shared& smem) {
   if (saves) read_scales(p, smem.work[0]);
   wait_for_cluster();
   barrier_wait(smem.has_survey, 0);
-  return saves && saved_for == fingerprint_of(smem.plan);
+  return saves && saved_for == fingerprint_of(survey_of(smem));
 }
 
 __device__ inline void describe(const Params& p, Shared& smem, uint32_t next, WorkTile& work) {
   const uint32_t place = place_in_schedule(smem.plan, next);
   const bool has_place = saves_schedule(p) && place < kMostSavedWork;
-  if (!has_place || recall_work(p, place, work) != smem.plan.fingerprint) {
+  const bool may_be_saved = has_place && smem.plan.saved_for == smem.plan.fingerprint;
+  if (!may_be_saved || recall_work(p, place, work) != smem.plan.fingerprint) {
     find_work(p, smem, next % kKinds, next / kKinds, work);
     if (has_place) schedule_of(p).work[place].store(place, work, smem.plan.fingerprint);
   }

@@ -67,8 +67,9 @@ class Fetch {
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const uint32_t to = shared_address(tile.bytes[panel][row]);
       const TensorMap& map = kIsValue ? p.v_map : p.k_map;
-      const int4 at = {panel * Tile::kPanelBytes / kKvBytes, slot, from.kv_head, page};
-      if (from.sharers == 2) {
+      const int4 at = {first_column_of_cta() + panel * Tile::kPanelBytes / kKvBytes, slot,
+                       from.kv_head, page};
+      if (!kSplitsColumns && from.sharers == 2) {
         tma_load_for_pair(to, map, at, full);
       } else {
         tma_load(to, map, at, full, from.l2_policy);
@@ -81,7 +82,7 @@ class Fetch {
 
   template <class Cursor>
   __device__ void load_whole(int first_key, Tile& tile, const Cursor& ring) const {
-    const int row = cluster_rank() * p.box_tokens;
+    const int row = token_part() * p.box_tokens;
     ring.wait_until_free();
     if (elect_one()) {
       arrive_for_tma(ring.full(), leads() ? sizeof(tile.bytes) : 0);
@@ -126,6 +127,7 @@ class Fetch {
                                         slot * p.k_token_bytes;
     const bool exists = page < p.num_pages;
     if (is_live && !exists) *from.corrupt = 1;
+    if constexpr (kSplitsColumns) row += first_column_of_cta() * kKvBytes;
     return is_live && exists ? reinterpret_cast<int64_t>(row) : -int64_t{sizeof(Tile)};
   }
 
@@ -136,7 +138,8 @@ class Fetch {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) rows[round] = locate_row(first_key, round);
     const int byte = lane_index() % kRowLanes * 16;
-    const int room = (kIsValue ? p.head_dim_v : p.head_dim_qk) * kKvBytes - byte;
+    const int room =
+        ((kIsValue ? p.head_dim_v : p.head_dim_qk) - first_column_of_cta()) * kKvBytes - byte;
     const uint32_t first = shared_address(tile.bytes[0][warp * kChunkRows]) +
                            Tile::offset_of(lane_index() / kRowLanes, byte);
     ring.wait_until_free();

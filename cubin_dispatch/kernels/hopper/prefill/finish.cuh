@@ -6,7 +6,15 @@
 namespace prefill {
 
 __device__ inline int64_t out_element(const Params& p, const WorkTile& work, const QueryRow& row) {
-  return (work.first_token + row.token) * p.out_token_stride + row.head * p.out_head_stride;
+  return (work.first_token + row.token) * p.out_token_stride + row.head * p.out_head_stride +
+         first_column_of_cta();
+}
+
+__device__ inline int out_columns(const Params& p) { return p.head_dim_v - first_column_of_cta(); }
+
+// One lane of one CTA writes what a row has only one of.
+__device__ inline bool speaks_for_row() {
+  return lane_index() % 4 == 0 && first_column_of_cta() == 0;
 }
 
 // Goes through shared memory 64 columns at a time, to store whole 128-byte lines.
@@ -40,7 +48,7 @@ __device__ inline void store_lines(const Params& p, const WorkTile& work, Output
       const uint32_t offset = panel.offset_of(i * 4 + lane / 8, lane % 8 * 16);
       pieces[i] = *reinterpret_cast<const uint4*>(panel.bytes[0][0] + offset);
     }
-    const bool is_inside = column + lane % 8 * 8 < p.head_dim_v;
+    const bool is_inside = column + lane % 8 * 8 < out_columns(p);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (lines[i] && is_inside) store_global(lines[i] + column, pieces[i]);
@@ -55,7 +63,7 @@ __device__ inline void store_pairs(const Params& p, const WorkTile& work, int ma
   for (int half = 0; half < 2; ++half) {
     const QueryRow row(p, work, tile_row(math_warp, half));
     Pair* pairs = static_cast<Pair*>(p.out) + out_element(p, work, row) / 2 + lane_index() % 4;
-    const int width = row.token < work.num_tokens ? p.head_dim_v : 0;
+    const int width = row.token < work.num_tokens ? out_columns(p) : 0;
 #pragma unroll
     for (int block = 0; block < kValueDim / 8; ++block) {
       const int i = 4 * block + 2 * half;
@@ -81,8 +89,10 @@ __device__ inline void store_records(const Params& p, const WorkTile& work, cons
     const QueryRow row(p, work, tile_row(math_warp, half));
     if (row.token >= work.num_tokens) continue;
     const int record = work.first_record + row.token;
-    if (lane_index() % 4 == 0) *Records(p).max_and_sum(record, row.head) = {total.max, total.sum};
-    float2* pairs = reinterpret_cast<float2*>(Records(p).out(record, row.head)) + lane_index() % 4;
+    if (speaks_for_row()) *Records(p).max_and_sum(record, row.head) = {total.max, total.sum};
+    float2* pairs =
+        reinterpret_cast<float2*>(Records(p).out(record, row.head) + first_column_of_cta()) +
+        lane_index() % 4;
     const float factor = total.out.x * work.out_scale;
 #pragma unroll
     for (int block = 0; block < kValueDim / 8; ++block) {
@@ -98,7 +108,7 @@ __device__ inline float conclude_row(const Params& p, const WorkTile& work, cons
   Partial total = total_of(work, rows, half);
   const QueryRow row(p, work, tile_row(math_warp, half));
   const int token = work.first_token + row.token;
-  const bool writes = row.token < work.num_tokens && lane_index() % 4 == 0;
+  const bool writes = row.token < work.num_tokens && speaks_for_row();
   if (p.sinks) total.add_sink(sink_of(p, row.head));
   if (p.lse && writes)
     p.lse[token * p.lse_token_stride + row.head * p.lse_head_stride] = total.lse() * p.lse_unit;

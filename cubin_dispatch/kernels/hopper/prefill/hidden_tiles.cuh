@@ -7,7 +7,7 @@ namespace prefill {
 
 // The cluster's tokens, counted from the work's first.
 __device__ inline KeyRange tokens_of_cluster(const Params& p, const WorkTile& work) {
-  const int first = -cluster_rank() * p.tokens_per_tile;
+  const int first = -token_part() * p.tokens_per_tile;
   return {first, min(first + static_cast<int>(cluster_tokens(p)), work.tokens_left)};
 }
 

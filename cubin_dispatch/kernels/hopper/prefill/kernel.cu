@@ -29,6 +29,9 @@ __device__ inline void init_barriers(Shared& smem) {
   };
   init_feed(kRewritesKeys, smem.key_barriers, smem.raw_key_barriers);
   init_feed(kRewritesValues, smem.value_barriers, smem.raw_value_barriers);
+  if constexpr (kSplitsColumns) {
+    for (RingBarriers<1>& inbox : smem.inbox_barriers) inbox.init(1, 1);
+  }
   fence_barrier_init();
 }
 

@@ -63,7 +63,7 @@ __device__ inline float4 weighted_sum(float4 sum, float4 part, float weight) {
 // So many lanes take a head. Sixteen loads are in flight: more lanes, more records at a time.
 template <int kLanes>
 __device__ inline void merge_heads(const Params& p, const TokenRecords& records, int unit) {
-  constexpr int kQuads = kValueDim / 4 / kLanes, kBatch = 16 / kQuads;
+  constexpr int kQuads = kRecordDim / 4 / kLanes, kBatch = 16 / kQuads;
   const int head = unit * (32 / kLanes) + lane_index() / kLanes;
   if (head >= num_heads(p)) return;
   const int first_column = lane_index() % kLanes * 4;
@@ -112,7 +112,7 @@ __device__ inline void merge_heads(const Params& p, const TokenRecords& records,
 // A unit is the heads of one token that a warp takes together. Each warp has a run of units.
 __device__ inline void merge_records(const Params& p, Shared& smem, int math_warp) {
   const Plan& plan = smem.plan;
-  constexpr int kFewLanes = 8, kManyLanes = kValueDim > 64 ? 32 : 16;
+  constexpr int kFewLanes = 8 << kSplitsColumns, kManyLanes = kValueDim > 64 ? 32 : 16;
   const uint32_t tokens = __reduce_add_sync(kAllLanes, plan.tally.window_tokens[lane_index()]);
   const uint32_t warps = kMathWarps * gridDim.x;
   const bool has_few_rows = tokens * num_heads(p) * kManyLanes <= 2 * 32 * warps;

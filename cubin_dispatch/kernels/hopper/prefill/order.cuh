@@ -35,7 +35,7 @@ __device__ inline void describe_work(const Params& p, const Plan& plan, const Jo
   work.kv_start = job.keys.start;
   work.live = job.live(p);
   work.is_group = job.is_group;
-  work.sharers = job.pairs_heads(p) ? 1 : cluster_size();
+  work.sharers = job.pairs_heads(p) ? 1 : token_parts();
   work.corrupt = job.corrupt;
   work.is_streamed = job.token_tiles(p) == 1 && p.head_tiles_per_kv_head == 1 &&
                      (plan.keys_seen_twice == 0 || plan.num_groups > 0);
@@ -44,7 +44,7 @@ __device__ inline void describe_work(const Params& p, const Plan& plan, const Jo
   const int split = index % splits, cluster_begin = index / splits * cluster_tokens(p);
   const int cluster_end =
       min(cluster_begin + static_cast<int>(cluster_tokens(p)), job.query.length);
-  const int token = cluster_begin + (job.pairs_heads(p) ? 0 : cluster_rank() * p.tokens_per_tile);
+  const int token = cluster_begin + (job.pairs_heads(p) ? 0 : token_part() * p.tokens_per_tile);
   const int num_tokens = min(cluster_end - token, static_cast<int>(p.tokens_per_tile));
   work.first_token = job.query.start + token;
   work.num_tokens = num_tokens;
@@ -88,8 +88,7 @@ __device__ inline void find_work(const Params& p, Shared& smem, int kind, int in
         __syncwarp();
         const int records = job.own_records(splits);
         uint32_t in_job = index - (end - amount);
-        // Requests that share keys, but may not be grouped, find them in L2 if they go head by
-        // head.
+        // Requests that share keys but may not be grouped go head by head, to meet in L2.
         if (kind == kThin && p.num_records == 0 && looks_shared(p, plan.keys_seen_twice)) {
           const uint32_t jobs = __ballot_sync(kAllLanes, amount > 0), in_window = index - at.passed;
           in_job = in_window / __popc(jobs);

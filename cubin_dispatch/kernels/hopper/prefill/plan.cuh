@@ -6,18 +6,6 @@
 
 namespace prefill {
 
-// Lives in the math warps' own memory, since the stages may already be filling.
-struct PlanningMemory {
-  Params params;
-  Outcome outcomes[kKinds][kMathWarps][32];
-};
-
-__device__ inline PlanningMemory& planning_memory(Shared& smem) {
-  static_assert(sizeof(PlanningMemory) <= sizeof(smem.output) &&
-                sizeof(Params) <= 128 * kMathWarps);
-  return reinterpret_cast<PlanningMemory&>(smem.output);
-}
-
 // Calls visit(window, job) on whole warps.
 template <class Visit>
 __device__ inline void for_each_window(const Params& p, const Plan& plan, Visit visit) {
@@ -92,7 +80,9 @@ __device__ inline bool choose_densities(const Params& p, Shared& smem) {
   if (!may_cut_full && !choice_for(kThin).is_open()) return false;
 
   // Sums of floats go in a fixed order, so that every CTA and every run agrees.
-  auto& outcomes = planning_memory(smem).outcomes;
+  using Outcomes = Outcome[kKinds][kMathWarps][32];
+  static_assert(sizeof(Outcomes) <= sizeof(smem.output) - sizeof(WarpOutput));
+  auto& outcomes = reinterpret_cast<Outcomes&>(smem.output[1]);
   const int warps = min((num_jobs(p, plan) + 31) / 32, kMathWarps);
   int room = p.num_records - 2 * plan.shared_tokens;
   float densities[kKinds] = {};
@@ -167,7 +157,7 @@ __device__ inline void divide_work(const Params& p, Shared& smem) {
 // DRAM. So what most launches skip is out of line, where the params are slow to read unless copied.
 __device__ __noinline__ void complete_plan(bool searches) {
   Shared& smem = dynamic_shared<Shared>();
-  const Params& p = planning_memory(smem).params;
+  const Params& p = survey_of(smem).params;
   if (kSharesPrefixes && searches) {
     get_shared_prefixes(p, smem);
     sync_planners();
@@ -179,7 +169,7 @@ __device__ inline void make_plan(const Params& p, Shared& smem) {
   Plan& plan = smem.plan;
   const bool recalls = saves_schedule(p) && math_warp_index() == kMathWarps - 1;
   const auto saved = recalls ? schedule_of(p).division.load() : SavedDivision::Copy{};
-  survey_batch(p, plan);
+  survey_batch(p, smem);
   wait_for_cluster();
   barrier_arrive(smem.has_survey);
   if (recalls) {
@@ -188,8 +178,8 @@ __device__ inline void make_plan(const Params& p, Shared& smem) {
   }
   __syncwarp();
   barrier_wait_watched(smem.has_survey, 0);
-  const int repeats = keys_seen_twice(plan);
-  const uint64_t fingerprint = fingerprint_of(plan);
+  const int repeats = keys_seen_twice(survey_of(smem));
+  const uint64_t fingerprint = fingerprint_of(survey_of(smem));
   if (planner_index() == 0) {
     plan.fingerprint = fingerprint;
     plan.keys_seen_twice = repeats;
@@ -199,8 +189,9 @@ __device__ inline void make_plan(const Params& p, Shared& smem) {
   sync_planners();
   const bool searches = p.num_records > 0 && looks_shared(p, repeats);
   if (searches || !saves_schedule(p) || fingerprint != plan.saved_for) {
+    static_assert(sizeof(p) / 4 <= 32 * kMathWarps);
     if (planner_index() < sizeof(p) / 4) {
-      reinterpret_cast<int*>(&planning_memory(smem).params)[planner_index()] =
+      reinterpret_cast<int*>(&survey_of(smem).params)[planner_index()] =
           reinterpret_cast<const int*>(&p)[planner_index()];
     }
     sync_planners();

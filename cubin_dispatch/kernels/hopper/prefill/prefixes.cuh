@@ -6,7 +6,7 @@
 
 namespace prefill {
 
-// Counts the runs of kLeastPrefixKeys that a window's requests seem to share. Runs on one warp.
+// Counts the keys that a window's requests seem to share. Runs on one whole warp.
 __device__ inline int glance_at_tables(const Params& p, int window, const Job& job,
                                        int first_page) {
   const int keys = window * 32 + lane_index() < p.batch_size ? sharable_keys(job) : 0;
@@ -21,21 +21,23 @@ __device__ inline int glance_at_tables(const Params& p, int window, const Job& j
   for (int depth = 0; depth < kDepths; ++depth) pages[depth] = row.probe(p, depth);
 #pragma unroll
   for (int depth = 0; depth < kDepths; ++depth) {
-    if (repeats(pages[depth], depth)) saved = 1 << depth;
+    if (repeats(pages[depth], depth)) saved = kLeastPrefixKeys << depth;
   }
   return __reduce_add_sync(kAllLanes, saved);
 }
 
-__device__ inline void search_prefixes(const Params& p) {
-  static_assert(sizeof(PrefixSearch) <= kStageBytes || !kSharesPrefixes);
-  reinterpret_cast<PrefixSearch&>(dynamic_shared<Shared>()).run(p);
+__device__ inline void search_prefixes(const Params& p, Shared& smem) {
+  constexpr int kRoom = sizeof(Shared::output) - sizeof(WarpOutput) + sizeof(Shared::queries) +
+                        sizeof(Shared::keys) + sizeof(Shared::values) + sizeof(Shared::raw);
+  static_assert(sizeof(PrefixSearch) <= kRoom || !kSharesPrefixes);
+  reinterpret_cast<PrefixSearch&>(smem.output[1]).run(p);
 }
 
 // No stage is filled before the flag is set, by this CTA or by the other of its cluster.
 __device__ inline void get_shared_prefixes(const Params& p, Shared& smem) {
   Scratch& scratch = scratch_of(p);
   if (blockIdx.x == 0) {
-    search_prefixes(p);
+    search_prefixes(p, smem);
     fence_async_proxy();
     sync_planners();
     if (planner_index() == 0) store_release(&scratch.prefixes_flag, ready_value());

@@ -5,7 +5,8 @@
 namespace prefill {
 
 __device__ inline int4 query_panel(const WorkTile& work, int panel) {
-  return {panel * QueryTile::kPanelBytes / kQueryBytes, work.first_head, work.first_token, 0};
+  return {first_column_of_cta() + panel * QueryTile::kPanelBytes / kQueryBytes, work.first_head,
+          work.first_token, 0};
 }
 
 // Rows past the request's last token are loaded too, and never written out.
@@ -37,8 +38,9 @@ __device__ inline void gather_queries(const Params& p, const WorkTile& work, Que
     const QueryRow at(p, work, row);
     const bool is_live = at.token < work.num_tokens;
     const int token = is_live ? scratch_of(p).token_list[work.first_token + at.token] : 0;
-    const uint8_t* from = p.query + token * p.q_token_bytes + at.head * p.q_head_bytes;
-    const int bytes = is_live ? p.head_dim_qk * kQueryBytes : 0;
+    const uint8_t* from = p.query + token * p.q_token_bytes + at.head * p.q_head_bytes +
+                          first_column_of_cta() * kQueryBytes;
+    const int bytes = is_live ? (p.head_dim_qk - first_column_of_cta()) * kQueryBytes : 0;
 #pragma unroll 4
     for (int byte = 0; byte < QueryTile::kRowBytes; byte += 16) {
       copy_16_async(shared_address(&tile) + QueryTile::offset_of(row, byte), from + byte,

@@ -1,5 +1,5 @@
 // Turns a bf16 query into fp16, in place, for an 8-bit cache. One instruction widens two keys to
-// fp16, where bf16 would take four, and the loader warps have no time for those.
+// fp16, where bf16 would take four, and the warps that widen have no time for those.
 #pragma once
 #include "common/fp16_unit.cuh"
 #include "hopper/prefill/config.cuh"

@@ -24,13 +24,13 @@ struct Scratch {
   uint32_t ctas_done;
   alignas(64) uint32_t pieces_done;
 
-  alignas(128) int claims[kMostClusters];
-  int num_groups;
+  alignas(128) int num_groups;
   int shared_tokens;
   uint64_t groups_digest;
   Member members[kMostSplitRequests];
   Group groups[kMostSplitRequests / 2];
   int token_list[kMostSharedTokens];  // the members' rows of the query, group after group
+  int claims[kMostClusters];          // who does each cluster's first work
 };
 
 __device__ inline Scratch& scratch_of(const Params& p) {
@@ -43,7 +43,7 @@ class Records {
   __device__ explicit Records(const Params& params) : p(params) {}
 
   __device__ float* out(int record, int head) const {
-    return outs() + row(record, head) * kValueDim;
+    return outs() + row(record, head) * kRecordDim;
   }
 
   __device__ float2* max_and_sum(int record, int head) const {

@@ -5,8 +5,20 @@
 
 namespace prefill {
 
+// It is read before any work starts, and so can live in the first math warp's own memory.
+struct Survey {
+  Params params;  // see complete_plan
+  uint64_t warp_digests[kMathWarps];
+  int warp_repeats[kMathWarps];  // keys that requests seem to share
+};
+
+__device__ inline Survey& survey_of(Shared& smem) {
+  static_assert(sizeof(Survey) <= sizeof(WarpOutput));
+  return reinterpret_cast<Survey&>(smem.output[0]);
+}
+
 // Runs on the math warps, each of which takes whole windows of 32 requests.
-__device__ inline void survey_batch(const Params& p, Survey& survey) {
+__device__ inline void survey_batch(const Params& p, Shared& smem) {
   const int warp = math_warp_index();
   uint64_t digest = kSavesSchedules && warp == kMathWarps - 2 ? digest_of_params(p) : 0;
   int repeats = 0;
@@ -18,14 +30,14 @@ __device__ inline void survey_batch(const Params& p, Survey& survey) {
     const int first_page = p.finds_prefixes ? TableRow(p, request).probe(p, 0) : -1;
     const Job job(p, request);
     const uint64_t of_window = digest_of_warp(job.digest());
-    if (lane_index() == 0) survey.window_digests[window] = of_window;
+    if (lane_index() == 0) smem.plan.window_digests[window] = of_window;
     __syncwarp();
     digest ^= of_window;
     if (p.finds_prefixes) repeats += glance_at_tables(p, window, job, first_page);
   }
-  if (kSavesSchedules && lane_index() == 0) {
-    survey.warp_digests[warp] = digest + repeats;
-    survey.warp_repeats[warp] = repeats;
+  if (lane_index() == 0) {
+    survey_of(smem).warp_digests[warp] = digest + repeats;
+    survey_of(smem).warp_repeats[warp] = repeats;
   }
   __syncwarp();
 }
@@ -34,8 +46,7 @@ __device__ inline void survey_batch(const Params& p, Survey& survey) {
 
 __device__ inline int keys_seen_twice(const Survey& survey) {
   const bool exists = kSavesSchedules && lane_index() < kMathWarps;
-  return kLeastPrefixKeys *
-         __reduce_add_sync(kAllLanes, exists ? survey.warp_repeats[lane_index()] : 0);
+  return __reduce_add_sync(kAllLanes, exists ? survey.warp_repeats[lane_index()] : 0);
 }
 
 __device__ inline uint64_t fingerprint_of(const Survey& survey) {
