@@ -30,7 +30,18 @@ def test_the_examples_of_bundles_run(tmp_path, monkeypatch):
     assert run_examples("docs/python-bundles.md", "cpu")["result"].name == "hopper-fmha"
 
 
-@pytest.mark.parametrize("name", ["decode", "prefill", "prefill_ragged", "mla_decode", "merge"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "decode",
+        "prefill",
+        "prefill_ragged",
+        "mla_decode",
+        "merge",
+        "write_cache",
+        "write_mla_cache",
+    ],
+)
 def test_every_native_argument_is_documented(name):
     """FlashInfer's have a table, which tests/selectors/trtllm/test_argument_table.py checks."""
     in_tables = re.findall(r"^\| (`.+?`) \|", prose_of(ROOT / "docs/api.md"), re.MULTILINE)

@@ -36,6 +36,7 @@ class Phase(enum.IntEnum):
     PREFILL = 1
     MLA = 2  # decode with one KV head, whose V is the first columns of K
     MERGE = 3  # of partial results
+    WRITE_CACHE = 4
 
 
 class Scalar(NamedTuple):
@@ -205,7 +206,26 @@ class MergeProblem(NamedTuple):
     natural_log_lse: bool = False  # all three, instead of base 2
 
 
-Problem = AttentionProblem | MergeProblem
+class CachePart(NamedTuple):
+    """K or V, or MLA's latent or rotary part."""
+
+    source: Operand  # [tokens, KV heads, width]
+    pool: Operand  # [pages, KV heads, tokens per page, width]
+    scale: Scale | None  # divides the source. An Operand is [1] or [heads]
+
+
+class WriteProblem(NamedTuple):
+    """Writes new tokens to a paged cache. One with an index out of range is skipped."""
+
+    parts: tuple[CachePart, ...]  # one or two
+    positions: Operand  # [tokens]: in the token's request, or without `requests` in the cache
+    requests: Operand | None = None  # [tokens]
+    page_offsets: Operand | None = None  # where each request starts in the table
+    page_table: Operand | None = None  # [pages]
+    pdl: bool = True
+
+
+Problem = AttentionProblem | MergeProblem | WriteProblem
 
 
 class Device(NamedTuple):

@@ -9,7 +9,8 @@ from cubin_dispatch._core.problem import Problem
 
 # Integers that resize a plan. They are passed among the operands.
 SIZES = ("q_len", "max_kv_len", "batch_size", "min_q_tokens", "min_kv_tokens")
-WRITTEN = ("out", "lse", "out_scales")  # no kernel writes to any other argument but scratch
+# No kernel writes to any other argument but scratch, and a cache write's `value_out`.
+WRITTEN = ("out", "lse", "out_scales")
 
 Result = tuple[tuple[Any, ...], torch.dtype]  # the shape and dtype of a contiguous tensor
 
@@ -114,6 +115,10 @@ class Arguments:
     other: Any = None
     other_lse: Any = None
     token_mask: Any = None
+    # A cache write's. Its new tokens are `key` and `value`, and K's pool is `out`.
+    value_out: Any = None  # `...`: `out` is the whole cache
+    positions: Any = None
+    requests: Any = None
 
     def __init__(self, signature: "Signature", options: Any, operands: Any) -> None:
         self.signature = signature

@@ -12,13 +12,14 @@ import pytest
 import torch
 
 import cubin_dispatch
-from cubin_dispatch._core.problem import MergeProblem, Operand
+from cubin_dispatch._core.problem import MergeProblem, Operand, WriteProblem
 from cubin_dispatch._core.sizes import Trace
 from cubin_dispatch._ops.reference import attend, gather_tokens
 from cubin_dispatch._ops.signature import Arguments
 from cubin_dispatch._torch import dispatch, entry
 from cubin_dispatch._torch.compile import ops
 from cubin_dispatch._torch.guards import with_layouts
+from tests.support import emulated_writes
 
 _HEADS = ("query", "key", "value", "out")
 
@@ -131,6 +132,8 @@ class _Launch:
             self.read(result)[rows] = values[rows].to(self.read(result).dtype)
 
     def __call__(self):
+        if isinstance(self.problem, WriteProblem):
+            return emulated_writes.write(self.problem, self.read, self.factor)
         if isinstance(problem := self.problem, MergeProblem):
             return self.merge()
         for request in range(problem.batch_size):

@@ -158,9 +158,17 @@ def merge(model, step, new):
     return flashinfer.merge_states(states, new.new(*states.shape[:-1], dtype=torch.float32))
 
 
+def append(model, step, new):
+    k, v = (new.rows(step.tokens, model.kv_heads) for _ in "kv")
+    places, cache = (new.ints(step.tokens) for _ in range(2)), new.cache()
+    table = new.ints(step.width), new.offsets(), new.pages()[1]
+    flashinfer.append_paged_kv_cache(k, v, *places, cache, *table, "HND")
+    return cache
+
+
 ENTRY_POINTS = (
     decode, prefill, ragged, mla, sparse_mla, trtllm_decode, trtllm_context, trtllm_mla, fmha_v2,
-    single, merge,
+    single, merge, append,
 )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from cubin_dispatch._core.key import Key, bits
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch._core.struct_layout import TensorMapBytes, declared_as, layout_id
+from cubin_dispatch.selectors._write_cache_abi import WriteCacheParams
 
 # Raise this when a field, the key or the grid changes meaning while the layouts stay the same.
 _REVISION = 1
@@ -193,6 +194,7 @@ PARAMS: dict[Phase, type[ctypes.Structure]] = {
     Phase.PREFILL: PrefillParams,
     Phase.MLA: MlaParams,
     Phase.MERGE: MergeParams,
+    Phase.WRITE_CACHE: WriteCacheParams,
 }
 NAMED_PARAMS = {phase.name.lower(): params_type for phase, params_type in PARAMS.items()}
 LAYOUT_ID = "+".join(layout_id(params_type, _REVISION) for params_type in PARAMS.values())

@@ -13,7 +13,14 @@ from cubin_dispatch._core.launch import (
     Selection,
     TensorMap,
 )
-from cubin_dispatch._core.problem import AttentionProblem, DType, Operand, Problem, Scalar, Scale
+from cubin_dispatch._core.problem import (
+    AttentionProblem,
+    DType,
+    MergeProblem,
+    Operand,
+    Scalar,
+    Scale,
+)
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._features import HINTS, unhonoured
 from cubin_dispatch.selectors._hopper.index import head_dim_step
@@ -172,7 +179,7 @@ def addresses(problem: AttentionProblem, *names: str) -> dict[str, FieldValue]:
     return {name: Address.of(operand) for name in names if (operand := getattr(problem, name))}
 
 
-def lse_unit(problem: Problem) -> float:
+def lse_unit(problem: AttentionProblem | MergeProblem) -> float:
     return math.log(2) if problem.natural_log_lse else 1.0
 
 

@@ -4,6 +4,7 @@ import ctypes
 from ctypes import c_float, c_int32, c_int64
 
 from cubin_dispatch._core.struct_layout import declared_as, layout_id
+from cubin_dispatch.selectors import _write_cache_abi as write_cache
 
 BUNDLE = "trtllm-companions"
 _REVISION = 1
@@ -88,6 +89,7 @@ KERNELS: dict[str, tuple[type[ctypes.Structure], int]] = {
     "prepare": (PrepareParams, 256),
     "reduce_splits": (ReduceParams, 512),
     "write_lse": (LseParams, 1024),
+    write_cache.KERNEL: (write_cache.WriteCacheParams, write_cache.THREADS),
 }
 LAYOUT_ID = "+".join(layout_id(params_type, _REVISION) for params_type, _ in KERNELS.values())
 

@@ -132,7 +132,12 @@ def test_support_loads_nothing_and_preload_loads_all_that_could_follow(driver):
 
 def test_preload_alone_loads_our_own_kernels(driver):
     cubin_dispatch.preload()
-    assert {f.name for f in driver.functions} == {"prepare", "reduce_splits", "write_lse"}
+    assert {f.name for f in driver.functions} == {
+        "prepare",
+        "reduce_splits",
+        "write_lse",
+        "write_cache",
+    }
 
 
 def test_a_failed_occupancy_query_is_an_error(driver):

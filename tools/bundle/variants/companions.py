@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubin_dispatch.selectors._trtllm.companions_abi import KERNELS, file_name
+from cubin_dispatch.selectors._write_cache_abi import KERNEL, SOURCE
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class CompanionVariant:
 
     @property
     def source(self) -> str:
-        return f"companions/{self.kernel}.cu"
+        return SOURCE if self.kernel == KERNEL else f"companions/{self.kernel}.cu"
 
     @property
     def name(self) -> str:
