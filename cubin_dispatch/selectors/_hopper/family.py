@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from cubin_dispatch._artifacts import Bundle, open_bundle
 from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Kernel, Selection
-from cubin_dispatch._core.problem import Device, MergeProblem, Phase, Problem
+from cubin_dispatch._core.problem import Device, MergeProblem, Phase, Problem, WriteProblem
 from cubin_dispatch.selectors._hopper import abi, route
 from cubin_dispatch.selectors._hopper.index import HopperIndex
 from cubin_dispatch.selectors._own_index import read_own_index
+
+WRITE_CACHE_KEY = abi.KEY.pack(**dict.fromkeys(abi.KEY.widths, 0) | {"phase": Phase.WRITE_CACHE})
 
 
 class Hopper:
@@ -31,7 +33,16 @@ class Hopper:
             )
 
     def select(self, problem: Problem, device: Device) -> Selection:
-        # Most models never need these two, which would delay their first result by 2 ms.
+        # Most models never need these, which would delay their first result by 2 ms.
+        if isinstance(problem, WriteProblem):
+            from cubin_dispatch.selectors import _write_cache
+
+            if (kernel := self._index.kernels.get(WRITE_CACHE_KEY)) is None:
+                raise UnsupportedProblemError(
+                    "This hopper-fmha bundle has no kernel that writes a cache. Use the bundle "
+                    "that came with this release."
+                )
+            return _write_cache.select(problem, device, kernel)
         if isinstance(problem, MergeProblem):
             from cubin_dispatch.selectors._hopper import merge
 

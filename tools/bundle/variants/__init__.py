@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+from cubin_dispatch.selectors._hopper.family import WRITE_CACHE_KEY
 from tools.bundle.variants.decode import DECODE_VARIANTS
 from tools.bundle.variants.merge import MERGE_VARIANTS
 from tools.bundle.variants.mla import MLA_VARIANTS
 from tools.bundle.variants.prefill import PREFILL_VARIANTS
+from tools.bundle.variants.write_cache import WriteCacheVariant
 
 
 class Variant(Protocol):
@@ -31,4 +33,5 @@ VARIANTS: list[Variant] = [
     *MERGE_VARIANTS,
     *MLA_VARIANTS,
     *PREFILL_VARIANTS,
+    WriteCacheVariant("write_cache", "sm_90a", WRITE_CACHE_KEY),
 ]
