@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from cubin_dispatch._api.plan import DecodePlan
     from cubin_dispatch._api.support import Support, preload, support
     from cubin_dispatch._api.user_kernel import load_kernel
+    from cubin_dispatch._api.write_cache import write_cache, write_mla_cache
     from cubin_dispatch._integrations.transformers import register_transformers
     from cubin_dispatch._runtime.recorder import Launch, dry_run
     from cubin_dispatch._torch.tensor_map import TensorMap
@@ -65,6 +66,8 @@ __all__ = [
     "preload",
     "register_transformers",
     "support",
+    "write_cache",
+    "write_mla_cache",
 ]
 
 _SUBMODULES = ("bundles", "flashinfer", "selectors")
@@ -90,6 +93,8 @@ _MODULE_OF = {
     "preload": "_api.support",
     "register_transformers": "_integrations.transformers",
     "support": "_api.support",
+    "write_cache": "_api.write_cache",
+    "write_mla_cache": "_api.write_cache",
 }
 
 

@@ -9,6 +9,7 @@ from cubin_dispatch._ops import (
     prefill,
     rows,
     single_decode,
+    write_cache,
     xqa,
 )
 
@@ -32,5 +33,7 @@ OPERATIONS = {
         planned.PLANNED_MLA,
         single_decode.SINGLE_DECODE,
         xqa.XQA,
+        write_cache.WRITE_CACHE,
+        write_cache.WRITE_MLA_CACHE,
     )
 }

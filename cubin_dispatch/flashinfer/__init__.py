@@ -18,7 +18,12 @@ from cubin_dispatch.flashinfer.decode import (
     single_decode_with_kv_cache,
 )
 from cubin_dispatch.flashinfer.mla import BatchMLAPagedAttentionWrapper
-from cubin_dispatch.flashinfer.page import get_batch_indices_positions, get_seq_lens
+from cubin_dispatch.flashinfer.page import (
+    append_paged_kv_cache,
+    append_paged_mla_kv_cache,
+    get_batch_indices_positions,
+    get_seq_lens,
+)
 from cubin_dispatch.flashinfer.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
@@ -39,6 +44,8 @@ __all__ = [
     "BlockSparseAttentionWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "MultiLevelCascadeAttentionWrapper",
+    "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
     "attention",
     "cascade",
     "decode",

@@ -7,9 +7,15 @@ from torch import Tensor
 
 from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._ops.checks import integer, require_tensor
+from cubin_dispatch.flashinfer._append import append_paged_kv_cache, append_paged_mla_kv_cache
 from cubin_dispatch.flashinfer._indices import index_tensor
 
-__all__ = ["get_batch_indices_positions", "get_seq_lens"]
+__all__ = [
+    "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
+    "get_batch_indices_positions",
+    "get_seq_lens",
+]
 
 
 def _result(name: str, given: Any, nnz: int, device: torch.device) -> Tensor:
