@@ -73,6 +73,20 @@ def _fake_attend_into(form: str, tensors: Any, integers: Any, reals: Any, *writt
     return made[0] if made else call[2][0].new_empty(0)
 
 
+def _write_cache(form: str, tensors: Any, integers: Any, reals: Any, *pools: Any) -> None:
+    """The pools are among `tensors` as well, and those are the ones to trust.
+
+    For an op that writes, torch rebuilds each view from the graph's input, and counts that input's
+    storage offset twice. So `pools` are used only where the compiler has made a copy to write to.
+    """
+    signature, options, given = read_form(form).fill(None, None, None, *tensors, *integers, *reals)
+    operands = list(given)
+    for place, pool in enumerate(pools, signature.operands.index("out")):
+        if pool is not None and not torch._C._is_alias_of(pool, operands[place]):  # type: ignore[attr-defined]
+            operands[place] = pool
+    _launch((signature, options, tuple(operands)))
+
+
 # torch.library.custom_op would add an autograd wrapper, and its host time, to every call.
 _library: Any = torch.library.Library("cubin_dispatch", "DEF")  # type: ignore[no-untyped-call]
 
@@ -88,4 +102,10 @@ def define_op(name: str, signature: str, real: Any, fake: Any) -> Any:
 attend = define_op("attend", f"({_READ}) -> Tensor[]", _attend, _fake_attend)
 attend_into = define_op(
     "attend_into", f"({_READ}, {_WRITTEN}) -> Tensor", _attend_into, _fake_attend_into
+)
+write_cache = define_op(
+    "write_cache",
+    f"({_READ}, Tensor(a!) out, Tensor(b!)? value_out) -> ()",
+    _write_cache,
+    lambda *arguments: None,
 )

@@ -14,7 +14,8 @@ from cubin_dispatch._torch.dispatch import run_eagerly
 
 
 class FormWriter:
-    def __init__(self) -> None:
+    def __init__(self, written_names: tuple[str, ...] = WRITTEN) -> None:
+        self.written_names = written_names
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self.reals: list[float] = []
@@ -45,7 +46,7 @@ class FormWriter:
         return "..."
 
     def _argument(self, name: str, value: Any) -> str:
-        if name in WRITTEN and value is not None:
+        if name in self.written_names and value is not None:
             self.is_complete = self.is_complete and isinstance(value, Tensor)
             self.written[WRITTEN.index(name)] = value
             return name
@@ -69,7 +70,8 @@ def attend_with_an_argument_that_no_graph_can_hold(*call: Any) -> Any:
 
 
 def run_traced(signature: Signature, options: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
-    writer = FormWriter()
+    writes_cache = "value_out" in signature.operands
+    writer = FormWriter(() if writes_cache else WRITTEN)
     texts = [
         "'" + signature.operation.name + "'",
         signature.fixed_text,
@@ -80,6 +82,12 @@ def run_traced(signature: Signature, options: tuple[Any, ...], operands: tuple[A
         return attend_with_an_argument_that_no_graph_can_hold(signature, options, operands)
 
     read = ("(" + ", ".join(texts) + ")", writer.tensors, writer.integers, writer.reals)
+    if writes_cache:
+        place = signature.operands.index("out")
+        out, value_out = operands[place], operands[place + 1]
+        if not isinstance(out, Tensor):
+            return attend_with_an_argument_that_no_graph_can_hold(signature, options, operands)
+        return ops.write_cache(*read, out, value_out if isinstance(value_out, Tensor) else None)
     out, lse, out_scales = writer.written
     if out is None and lse is None and out_scales is None:
         made = list(ops.attend(*read))
