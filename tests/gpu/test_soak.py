@@ -12,7 +12,7 @@ from tools.soak.plan import long_run, small_run
         ("^decode", 3),
         ("^prefill_(?!masked)", 3),
         ("^prefill_masked", 3),
-        ("^mla.*(crowd|long)|^merge", 3),
+        ("^mla.*(crowd|long)|^merge|^write", 3),
         ("serving", 12),
     ],
 )

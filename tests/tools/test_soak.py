@@ -12,6 +12,7 @@ import torch
 import cubin_dispatch
 from tests.support.emulator import emulating
 from tools.bundle.variants import VARIANTS
+from tools.cases.cache_writes import WriteSpec
 from tools.cases.spec import Fork, Spec
 from tools.soak import __main__ as command
 from tools.soak import bursts, plan
@@ -97,6 +98,8 @@ def test_a_run_of_nothing_is_refused(arguments):
 
 def shrunk(each):
     spec = each.spec
+    if isinstance(spec, WriteSpec):
+        return replace(each, spec=replace(spec, tokens=min(spec.tokens, 30)))
     if isinstance(spec, MergeSpec):
         return replace(each, spec=replace(spec, shape=(9, *spec.shape[1:])))
     q_lens = [min(length, 20) for length in spec.q_lens[:3]]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cubin_dispatch import flashinfer
 from tools.cases.batch import Batch
+from tools.cases.cache_writes import CacheWrite, WriteSpec
 from tools.cases.calls import bind, poisoned_outputs
 from tools.cases.errors import TOLERANCE, fault, has_8_bit_logits, tolerance
 from tools.cases.expected import Expected, expected
@@ -22,6 +23,10 @@ _LSE_LIMIT, _LSE_LIMIT_8_BIT = 2e-3, 5e-2
 class MergeSpec:
     dtype: torch.dtype
     shape: tuple[int, int, int]  # tokens, heads and width
+    parts: int = 2
+
+
+AnySpec = Spec | MergeSpec | WriteSpec
 
 
 class AttentionCase:
@@ -39,17 +44,21 @@ class AttentionCase:
 
 
 class MergeCase:
-    """Merges in place, so a fresh output holds the first state, and not NaN."""
+    """Two parts merge in place, so a fresh output holds the first state, and not NaN."""
 
     def __init__(self, spec: MergeSpec, seed: int, home: str, device: str) -> None:
         torch.manual_seed(seed)
-        self._v = torch.randn(2, *spec.shape, device=home).to(spec.dtype)
-        self._s = 3 * torch.randn(2, *spec.shape[:2], device=home)
+        self._v = torch.randn(spec.parts, *spec.shape, device=home).to(spec.dtype)
+        self._s = 3 * torch.randn(spec.parts, *spec.shape[:2], device=home)
         self.blank = self._v[0], self._s[0]
-        self._other = self._v[1].to(device), self._s[1].to(device)
+        self._states = self._v.to(device), self._s.to(device)
 
     def call(self, out: Tensor, lse: Tensor) -> None:
-        flashinfer.merge_state_in_place(out, lse, *self._other)
+        v, s = self._states
+        if len(v) == 2:
+            flashinfer.merge_state_in_place(out, lse, v[1], s[1])
+        else:  # that function allocates its results
+            out[:], lse[:] = flashinfer.merge_states(v.transpose(0, 1), s.transpose(0, 1))
 
     def fault(self, out: Tensor, lse: Tensor) -> str | None:
         logits, tokens = self._s.double() * math.log(2), torch.arange(len(out), device=out.device)
@@ -58,10 +67,12 @@ class MergeCase:
         return fault(out, lse, want, _SLACK * TOLERANCE[out.dtype], _LSE_LIMIT)
 
 
-Case = AttentionCase | MergeCase
+Case = AttentionCase | MergeCase | CacheWrite
 
 
-def make_case(spec: Spec | MergeSpec, seed: int, home: str, device: str) -> Case:
+def make_case(spec: AnySpec, seed: int, home: str, device: str) -> Case:
+    if isinstance(spec, WriteSpec):
+        return CacheWrite(spec, seed, home, device)
     if isinstance(spec, MergeSpec):
         return MergeCase(spec, seed, home, device)
     return AttentionCase(spec, seed, home, device)

@@ -2,14 +2,15 @@
 
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from tools.cases.spec import Spec
-from tools.soak.cases import MergeSpec
-from tools.soak.recipes import RECIPES
-from tools.soak.small import SMALL
+from tools.soak import other_operations, recipes, small
+from tools.soak.cases import AnySpec
 
+RECIPES: dict[str, Callable[[Random], AnySpec]] = {**recipes.RECIPES, **other_operations.RECIPES}
+SMALL: dict[str, AnySpec] = {**small.SMALL, **other_operations.SMALL}
 BURST = 40
 _CALLS_A_CASE = 500
 _GROUP = 3  # cases that are interleaved
@@ -18,7 +19,7 @@ _GROUP = 3  # cases that are interleaved
 @dataclass(frozen=True)
 class Named:
     name: str
-    spec: Spec | MergeSpec
+    spec: AnySpec
 
     @property
     def seed(self) -> int:
@@ -37,9 +38,9 @@ def bursts_for(calls: int, cases: int) -> int:
 
 def long_run(calls: int, seed: int, only: str = "") -> list[list[Named]]:
     """Groups of cases. Every recipe that matches is drawn from, and more often for more calls."""
-    recipes = [recipe for recipe in RECIPES if re.search(only, recipe)]
-    draws = max(calls // (_CALLS_A_CASE * max(len(recipes), 1)), 1)
-    cases = [named(f"{recipe}:{seed}.{draw}") for draw in range(draws) for recipe in recipes]
+    chosen = [recipe for recipe in RECIPES if re.search(only, recipe)]
+    draws = max(calls // (_CALLS_A_CASE * max(len(chosen), 1)), 1)
+    cases = [named(f"{recipe}:{seed}.{draw}") for draw in range(draws) for recipe in chosen]
     Random(seed).shuffle(cases)
     return [cases[i : i + _GROUP] for i in range(0, len(cases), _GROUP)]
 
