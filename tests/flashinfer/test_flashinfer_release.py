@@ -50,7 +50,7 @@ def signature_of(node):
     return positional, named
 
 
-def differences(ours, node):
+def differences(ours, node, is_lse_alias):
     positional, named = signature_of(node)
     found = inspect.signature(ours).parameters
     order = [name for name, x in found.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
@@ -59,16 +59,31 @@ def differences(ours, node):
     for name, default in positional + named:
         if name not in found:
             yield f"lacks {name}"
+        elif name == "return_lse" and is_lse_alias:
+            continue
         elif default != found[name].default and default is not inspect.Parameter.empty:
             yield f"has {name}={found[name].default!r}, not {default!r}"
 
 
-def pairs_of(ours, node):
+def methods_of(node, classes):
+    """With those that it inherits, and with aliases such as `run_return_lse`."""
+    methods = {}
+    for base in filter(None, map(classes.get, map(ast.unparse, node.bases))):
+        methods |= methods_of(base, classes)
+    methods |= definitions(node.body)
+    for alias in (x for x in node.body if isinstance(x, ast.Assign)):
+        is_partial = isinstance(alias.value, ast.Call) and alias.value.args
+        if method := methods.get(ast.unparse(alias.value.args[0] if is_partial else alias.value)):
+            methods[ast.unparse(alias.targets[0])] = method
+    return methods
+
+
+def pairs_of(ours, node, classes):
     """Each function of ours, and its definition there."""
     if isinstance(node, ast.FunctionDef):
         yield node.name, ours, node
         return
-    for name, method in definitions(node.body).items():
+    for name, method in methods_of(node, classes).items():
         is_property = "property" in map(ast.unparse, method.decorator_list)
         public = "plan" if name == "_plan_impl" else name  # the decode wrapper's takes **kwargs
         is_private = public.startswith("_") and public != "__init__"
@@ -76,21 +91,33 @@ def pairs_of(ours, node):
             yield f"{node.name}.{public}", getattr(ours, public), method
 
 
+def definitions_in(wheel, module):
+    trees = (ast.parse(wheel.read(f"flashinfer/{path}")) for path in SOURCES[module])
+    return definitions([node for tree in trees for node in tree.body])
+
+
 @pytest.mark.parametrize("module", SOURCES)
 def test_each_name_takes_every_argument_that_it_has_there(wheel, module):
-    theirs = {}
-    for path in SOURCES[module]:
-        theirs |= definitions(ast.parse(wheel.read(f"flashinfer/{path}")).body)
+    theirs = definitions_in(wheel, module)
+    classes = theirs | (definitions_in(wheel, "prefill") if module == "attention" else {})
     ours = inspect.getmodule(flashinfer.xqa) if module == "xqa" else getattr(flashinfer, module)
     own = [name for name in ours.__all__ if name in theirs]
     assert set(ours.__all__) - set(own) <= ALIASES.get(module, set())
     wrong = [
         f"{path} {difference}"
         for name in own
-        for path, function, node in pairs_of(getattr(ours, name), theirs[name])
-        for difference in differences(function, node)
+        for path, function, node in pairs_of(getattr(ours, name), theirs[name], classes)
+        for difference in differences(function, node, path.endswith("_return_lse"))
     ]
     assert own and not wrong, "\n".join(wrong)
+
+
+def test_the_decode_plan_takes_by_position_what_it_does_there(wheel):
+    body = ast.parse(wheel.read("flashinfer/decode.py")).body
+    assigned = {ast.unparse(x.targets[0]): x.value for x in body if isinstance(x, ast.Assign)}
+    theirs = ast.literal_eval(assigned["_BATCH_DECODE_PLAN_LEGACY_POS_ARGS"])
+    ours = inspect.getfullargspec(flashinfer.BatchDecodeWithPagedKVCacheWrapper.plan).args
+    assert tuple(ours[ours.index("page_size") + 1 :]) == theirs
 
 
 def test_each_name_is_at_the_top_level_if_it_is_there(wheel):

@@ -8,11 +8,13 @@ import torch
 import cubin_dispatch
 from cubin_dispatch import flashinfer
 from cubin_dispatch._torch import dispatch
+from tests.support import prefill_calls
 from tests.support.calls import fields_of
 from tests.support.cases import int32
 from tests.support.compile_cases import as_tuple, compiled, without_addresses
 from tests.support.emulator import emulating
 from tests.support.mla_cases import SCALE
+from tests.support.prefill_cases import PrefillCase
 from tests.support.wrapper_cases import Batch, graph_buffers, workspace
 from tests.support.wrapper_names_cases import Beams, Cascade, Latent, batch_attention, sink_wrapper
 
@@ -237,3 +239,20 @@ def test_fast_decode_plan_takes_its_last_two_arguments_in_either_order(launches)
         flashinfer.fast_decode_plan(wrapper, *usual, None, False, *last)
         wrapper.run(*case.tensors)
     assert [x.params.max_q_len for x in launches] == [3, 3]
+
+
+@pytest.mark.parametrize("name", ["context", "deepseek"])
+def test_trtllm_native_launches_what_auto_does(launches, name):
+    entry_point, page_size = prefill_calls.WITH_LSE[name]
+    call = entry_point(PrefillCase([(9, 40), (3, 3)], page_size=page_size, device="cpu"))
+    call(backend="auto"), call(backend="trtllm-native")
+    first, second = map(without_addresses, launches)
+    assert first == second
+
+
+def test_blackwell_reads_deepseeks_lengths_with_cudnns_axes(trtllm_bundle):
+    case = Batch("ragged", [(9, 40), (3, 3)], head_dim=192, head_dim_v=128, device="cpu")
+    case.kv_lens = case.kv_lens.view(2, 1, 1, 1)
+    with cubin_dispatch.dry_run("sm_100", 148) as launches:
+        prefill_calls.deepseek(case)(backend="trtllm-native")
+    assert launches[0].params.ptrSeqLensKv == case.kv_lens.data_ptr()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import cubin_dispatch
 from tests.support.emulator import emulating
+from tests.support.worked_examples_suite import *  # noqa: F403
 from tests.support.wrapper_cases import Batch, Blocks, flat, held_by, packed_by_request
 from tests.support.wrapper_names_suite import *  # noqa: F403
 from tests.support.wrapper_suite import *  # noqa: F403

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.graphs import captured
+from tests.support.worked_examples_suite import *  # noqa: F403
 from tests.support.wrapper_names_suite import *  # noqa: F403
 from tests.support.wrapper_suite import *  # noqa: F403
 
