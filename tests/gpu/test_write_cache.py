@@ -160,7 +160,7 @@ def test_inductor_writes_the_cache_in_place(form, split, mode):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_layers_write_and_then_attend(mode):
     """Their caches are slices of one allocation."""
-    case = Case([2000, 500], filler=0.0)
+    case = Case([2000, 500], kv_heads=2, filler=0.0)
     got, want = (torch.stack((case.k, case.v), 1).repeat(4, 1, 1, 1, 1, 1) for _ in range(2))
     layers = got[1:]
     torch._dynamo.mark_static_address(layers)
