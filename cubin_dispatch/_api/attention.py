@@ -12,6 +12,7 @@ from cubin_dispatch._ops.signature import Signature
 from cubin_dispatch._torch.entry import Attended, lse_overloads, run
 
 KvCache = Tensor | tuple[Tensor, Tensor]
+LatentRows = Tensor | tuple[Tensor, Tensor]  # whole, or their latent and rotary parts
 
 _PREFILL_OPTIONS = (
     "causal window_left window_right chunk_size alibi soft_cap out_dtype return_lse lse_base pdl "
@@ -34,9 +35,10 @@ _RAGGED = Signature(
 )
 _MLA = Signature(
     MLA,
-    options="latent_dim top_k return_lse lse_base pdl batch_invariant",
-    operands="query key out lse page_table kv_lens q_offsets q_len top_k_lens softmax_scale "
-    "out_scale sinks",
+    options="latent_dim top_k causal return_lse lse_base pdl batch_invariant",
+    operands="query query_rotary key key_rotary out lse page_table kv_lens q_offsets q_len "
+    "top_k_lens softmax_scale out_scale sinks draft_mask",
+    spelling={"query_rotary": "query[1]", "key_rotary": "kv_cache[1]"},
     kv_layout="HND",
     widens_output=True,
 )
@@ -255,10 +257,18 @@ def prefill_ragged(
     )  # fmt: skip
 
 
+def _latent_and_rotary(name: str, rows: LatentRows) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(rows, (tuple, list)):
+        return rows, None
+    if len(rows) != 2 or rows[1] is None:
+        raise InvalidArgumentError(f"{name} must be a tensor, or a (latent, rotary) pair of them.")
+    return rows[0], rows[1]
+
+
 @lse_overloads
 def mla_decode(
-    query: Tensor,
-    kv_cache: Tensor,
+    query: LatentRows,
+    kv_cache: LatentRows,
     page_table: Tensor,
     kv_lens: Tensor,
     *,
@@ -268,6 +278,8 @@ def mla_decode(
     q_offsets: Tensor | None = None,
     top_k: int | None = None,
     top_k_lens: Tensor | None = None,
+    causal: bool = True,
+    draft_mask: Tensor | None = None,
     out_scale: float | Tensor = 1.0,
     sinks: Tensor | None = None,
     out: Tensor | None = None,
@@ -280,20 +292,25 @@ def mla_decode(
     """`decode` over a latent cache: one KV head, whose V is the first `latent_dim` columns of K.
 
     query: [tokens, heads, width], or [requests, q_len, heads, width].
-    kv_cache: [pages, tokens per page, width].
+    kv_cache: [pages, tokens per page, width]; or uint8 rows of 656 bytes, in vLLM's `fp8_ds_mla`
+        format. Either argument may be a pair instead, of its latent and its rotary columns.
     softmax_scale: has no default, since it follows from the model's head_dim and not from `width`.
     top_k: makes `page_table` [tokens, top_k]: the cache rows that each query token attends over,
         as page * tokens per page + slot, then -1s. `top_k_lens`, int32 [tokens], counts them.
 
-    `out` has the query's shape, but `latent_dim` columns, and is bf16 for an e4m3 query.
+    `out` has the query's shape, but `latent_dim` columns, and defaults to bf16 for an e4m3 query.
     """
     if softmax_scale is None:
         raise InvalidArgumentError("softmax_scale must be given: MLA's widths do not reveal it.")
+    query_rotary = key_rotary = None
+    if type(query) is not Tensor or type(kv_cache) is not Tensor:
+        query, query_rotary = _latent_and_rotary("query", query)
+        kv_cache, key_rotary = _latent_and_rotary("kv_cache", kv_cache)
     if q_len is None and isinstance(query, Tensor) and query.ndim == 3:
         q_len = _q_len_of(q_len, q_offsets)
     return run(
         _MLA,
-        (latent_dim, top_k, return_lse, lse_base, pdl, batch_invariant),
-        (query, kv_cache, out, lse, page_table, kv_lens, q_offsets, q_len, top_k_lens,
-         softmax_scale, out_scale, sinks),
+        (latent_dim, top_k, causal, return_lse, lse_base, pdl, batch_invariant),
+        (query, query_rotary, kv_cache, key_rotary, out, lse, page_table, kv_lens, q_offsets, q_len,
+         top_k_lens, softmax_scale, out_scale, sinks, draft_mask),
     )  # fmt: skip

@@ -137,6 +137,10 @@ class AttentionProblem(NamedTuple):
     sparse_rows: Operand | None = None  # [tokens, top-k] of page * tokens per page + slot, or -1
     top_k_lens: Operand | None = None  # [tokens]: how many of those count
     window_cache: Operand | None = None  # the pool that the first 128 sparse rows name
+    # Of MLA. Beside its rotary part, `query` or `key` has only the latent columns.
+    latent_scales: Operand | None = None  # float32, for each 128 columns of `key`; they follow them
+    query_rotary: Operand | None = None
+    key_rotary: Operand | None = None
     sinks: Operand | None = None
     causal: bool = True
     draft_mask: Operand | None = None  # [tokens, 16-bit words]

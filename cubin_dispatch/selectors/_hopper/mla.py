@@ -7,33 +7,41 @@ from cubin_dispatch._core.errors import BatchTooLargeError, UnsupportedProblemEr
 from cubin_dispatch._core.launch import (
     Address,
     FieldValue,
-    Kernel,
     LaunchSpec,
     Selection,
     TensorMap,
 )
 from cubin_dispatch._core.problem import AttentionProblem, Device, DType, Operand, Phase
 from cubin_dispatch._core.sizes import larger, smaller
-from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask, MlaParams
+from cubin_dispatch.selectors._hopper.abi import MlaParams
 from cubin_dispatch.selectors._hopper.index import HopperIndex
+from cubin_dispatch.selectors._hopper.mla_kernels import (
+    BOX_ROWS,
+    ROTARY_DIM,
+    TILE_KEYS,
+    TILE_ROWS,
+    MlaKind,
+    choose_kind,
+    find_kernel,
+)
 from cubin_dispatch.selectors._hopper.operands import (
     ATTENTION_FEATURES,
+    addresses,
     attention_fields,
     check_features,
     check_layouts,
-    fits_tensor_map,
     kv_capacity,
     with_scratch,
 )
 
-HONOURS = ATTENTION_FEATURES | {"sparse_rows", "top_k_lens"}
+HONOURS = ATTENTION_FEATURES | {
+    *("sparse_rows", "top_k_lens", "page_offsets", "causal", "draft_mask"),
+    *("query_rotary", "key_rotary", "latent_scales"),
+}
 
-TILE_ROWS = TILE_KEYS = PANEL_COLUMNS = ROTARY_DIM = 64
-LATENT_DIMS = (256, 512)
-DTYPES = (DType.BF16, DType.E4M3)
+PANEL_COLUMNS = ROTARY_DIM
 MAX_RANKS = 160  # a merger holds a row of each in shared memory
 
-_BOX_ROWS = 16
 _ATOM_ROWS = 8
 _COPY_BYTES = 16
 _LINE_BYTES = 128
@@ -42,65 +50,27 @@ _MAX_UNITS = 1 << 30
 _PREFETCH_TILES = 2  # about what DRAM delivers to an SM between two launches
 _MERGE_TILES = 3  # what a merge adds to a launch, about 4 us, in tiles
 _MAX_GRID_Y = 65535
+_MAX_INT32 = (1 << 31) - 1
 # Of batch-invariant calls. A chunk's query, record and merge grow with the heads; its keys do not.
 MOST_CHUNKS = 64
 _FEWEST_CHUNKS, _CHUNK_ROWS = 8, 1024
 
 
-def kernel_key(
-    phase: Phase, dtype: DType, latent_dim: int, is_sparse: bool, fixed_chunks: bool
-) -> int:
-    """Of the kernel that attends or, with Phase.MERGE, the one that merges its chunks."""
-    return KEY.pack(
-        phase=phase,
-        mask=Mask.LISTED if is_sparse else Mask.CAUSAL,
-        tokens_per_page_log2=DYNAMIC_PAGE,
-        q_dtype=dtype,
-        kv_dtype=dtype,
-        head_dim_by_16=(latent_dim + ROTARY_DIM) // 16,
-        value_dim_by_16=latent_dim // 16,
-        tile_q_by_8=TILE_ROWS // 8,
-        tile_kv_by_16=TILE_KEYS // 16,
-        fixed_chunks=fixed_chunks,
-    )
-
-
-def _find_kernel(problem: AttentionProblem, index: HopperIndex, phase: Phase = Phase.MLA) -> Kernel:
-    query, key, latent_dim = problem.query, problem.key, problem.value.width
-    if query.dtype != key.dtype or key.dtype not in DTYPES:
-        raise UnsupportedProblemError(
-            f"{query.name} is {query.dtype} and {key.name} is {key.dtype}, but sm_90 MLA kernels "
-            "need both to be bf16 or both e4m3."
-        )
-    if latent_dim not in LATENT_DIMS or key.width != latent_dim + ROTARY_DIM:
-        raise UnsupportedProblemError(
-            f"{key.name} has {key.width} columns, of which {latent_dim} are latent (kv_lora_rank "
-            "or latent_dim), but sm_90 MLA kernels exist only for 576 and 512, or 320 and 256."
-        )
-    is_sparse = problem.sparse_rows is not None
-    dtype = key.dtype if phase == Phase.MLA else DType.BF16
-    wanted = kernel_key(phase, dtype, latent_dim, is_sparse, problem.batch_invariant)
-    if (kernel := index.kernels.get(wanted)) is None:
-        raise UnsupportedProblemError(
-            f"This bundle lacks the {'sparse' if is_sparse else 'dense'} sm_90 MLA kernel for a "
-            f"{key.dtype} {key.name} of {key.width} columns. Use the bundle of this release."
-        )
-    return kernel
-
-
 def _check_rows(problem: AttentionProblem) -> None:
-    if problem.out.dtype != DType.BF16:
+    if problem.out.dtype not in (DType.BF16, DType.FP16):
         raise UnsupportedProblemError(
-            f"{problem.out.name} is {problem.out.dtype}, but sm_90 MLA kernels write bf16. Pass a "
-            "bf16 tensor, or none."
+            f"{problem.out.name} is {problem.out.dtype}, but sm_90 MLA kernels write bf16 or fp16. "
+            "Pass such a tensor, or none."
         )
-    for rows in (problem.query, problem.out):
+    for rows in filter(None, (problem.query, problem.query_rotary, problem.out)):
         if any(stride % _COPY_BYTES for stride in rows.stride_bytes[:-1]):
             raise UnsupportedProblemError(
                 f"{rows.name} has token and head strides of {rows.stride_bytes[:-1]} bytes, but "
                 f"sm_90 MLA kernels need multiples of {_COPY_BYTES}. Pass a contiguous tensor."
             )
     check_layouts(problem)
+    if (rotary := problem.key_rotary) is not None:
+        check_layouts(problem._replace(key=rotary, value=rotary))
 
 
 def _panel_map(
@@ -109,7 +79,7 @@ def _panel_map(
     """The innermost axis is a panel's columns, and is left out of the arguments."""
     return TensorMap(
         address=Address.of(operand, _COPY_BYTES),
-        dtype="BFLOAT16" if operand.dtype == DType.BF16 else "UINT8",
+        dtype={DType.BF16: "BFLOAT16", DType.FP16: "FLOAT16"}.get(operand.dtype, "UINT8"),
         dims=(PANEL_COLUMNS, *dims),
         strides=tuple(
             stride if size != 1 else _COPY_BYTES for size, stride in zip(dims, strides, strict=True)
@@ -119,20 +89,23 @@ def _panel_map(
     )
 
 
-def _query_map(query: Operand, spans_tokens: bool) -> TensorMap:
-    """Axes in the order of a QueryBox, in kernels/hopper/mla/config.cuh."""
+def _query_map(query: Operand, spans_tokens: bool, box_panels: int) -> TensorMap:
+    """Axes in the order of a QueryBox, in kernels/hopper/mla/config.cuh.
+
+    Here and in a cache's maps, a rotary panel that is missing is out of bounds, and so zeros.
+    """
     (tokens, heads, width), (token_bytes, head_bytes, _) = query.shape, query.stride_bytes
-    if spans_tokens and heads % _BOX_ROWS:  # a box may hold rows of several tokens
+    if spans_tokens:  # a box may hold rows of several tokens
         if 1 not in (tokens, heads) and token_bytes != heads * head_bytes:
             raise UnsupportedProblemError(
                 f"{query.name} has token and head strides {query.strides[:-1]}. With several "
-                f"tokens a request and heads that are no multiple of {_BOX_ROWS}, sm_90 MLA "
+                f"tokens a request and heads that are no multiple of {BOX_ROWS}, sm_90 MLA "
                 "kernels need evenly spaced rows. Pass a contiguous tensor."
             )
         tokens, heads, head_bytes = 1, tokens * heads, head_bytes or token_bytes
     panels, panel_bytes = width // PANEL_COLUMNS, PANEL_COLUMNS * query.dtype.itemsize
     strides = (head_bytes, panel_bytes, token_bytes)
-    return _panel_map(query, (heads, panels, tokens), strides, (_BOX_ROWS, panels, 1))
+    return _panel_map(query, (heads, panels, tokens), strides, (BOX_ROWS, box_panels, 1))
 
 
 def _half_map(pool: Operand, box_panels: int) -> TensorMap:
@@ -145,47 +118,70 @@ def _half_map(pool: Operand, box_panels: int) -> TensorMap:
         strides=(
             token_bytes, PANEL_COLUMNS * pool.dtype.itemsize, _ATOM_ROWS * token_bytes, page_bytes
         ),
-        box=(_ATOM_ROWS, box_panels, _BOX_ROWS // _ATOM_ROWS, 1),
+        box=(_ATOM_ROWS, box_panels, BOX_ROWS // _ATOM_ROWS, 1),
     )  # fmt: skip
 
 
-def _dense_fields(problem: AttentionProblem, table: Operand) -> dict[str, FieldValue]:
+def _rotary_part(rows: Operand, apart: Operand | None, latent_dim: int) -> Operand | None:
+    if apart is not None or rows.width == latent_dim:
+        return apart
+    return rows._replace(offset_bytes=rows.offset_bytes + latent_dim * rows.dtype.itemsize)
+
+
+def _query_fields(problem: AttentionProblem, kind: MlaKind, rows: int) -> dict[str, FieldValue]:
+    query, rotary = problem.query, problem.query_rotary
+    fields: dict[str, FieldValue]
+    if kind.widens:
+        fields = {"q_dtype": query.dtype, "query": Address.of(query, _COPY_BYTES)}
+        fields["q_token_bytes"], fields["q_head_bytes"], _ = query.stride_bytes
+        if (rotary := _rotary_part(query, rotary, kind.latent_dim)) is not None:
+            fields["q_rotary"] = Address.of(rotary, _COPY_BYTES)
+            fields["q_rotary_token_bytes"], fields["q_rotary_head_bytes"], _ = rotary.stride_bytes
+        return fields
+    spans_tokens = problem.group_size % BOX_ROWS != 0 and rows > problem.group_size
+    panels = kind.latent_dim // PANEL_COLUMNS + (rotary is None)
+    fields = {"query_spans_tokens": int(spans_tokens)}
+    fields["q_map"] = _query_map(query, spans_tokens, panels)
+    if rotary is not None:
+        fields |= {"has_q_rotary_map": 1, "q_rotary_map": _query_map(rotary, spans_tokens, 1)}
+    return fields
+
+
+def _cache_fields(problem: AttentionProblem, kind: MlaKind) -> dict[str, FieldValue]:
     pool = problem.key
-    if problem.tokens_per_page < _BOX_ROWS or problem.tokens_per_page.bit_count() > 1:
-        raise UnsupportedProblemError(
-            f"{pool.name} has a page size of {problem.tokens_per_page} tokens, but dense sm_90 MLA "
-            f"kernels need a power of two from {_BOX_ROWS} up."
-        )
-    if not fits_tensor_map(pool):
-        raise UnsupportedProblemError(
-            f"{pool.name} has shape {pool.shape} and strides {pool.strides}, but dense sm_90 MLA "
-            "kernels cannot read a cache that is empty or broadcast. Allocate its pages."
-        )
+    if not kind.gathers:
+        panels = kind.latent_dim // PANEL_COLUMNS // 2
+        return {"k_map": _half_map(pool, panels), "v_map": _half_map(pool, panels + 1)}
+    if (rotary := _rotary_part(pool, problem.key_rotary, kind.latent_dim)) is None:
+        return {}
+    return {
+        "k_rotary": Address.of(rotary, _COPY_BYTES),
+        "k_rotary_page_bytes": rotary.stride_bytes[0],
+        "k_rotary_token_bytes": rotary.stride_bytes[2],
+    }
+
+
+def _dense_fields(problem: AttentionProblem, table: Operand) -> dict[str, FieldValue]:
     if table.shape[1] != 1:
         raise UnsupportedProblemError(
             f"{table.name} has separate rows for K and V, but sm_90 MLA kernels read V from K's "
             "pages. Pass one row a request, with uses_shared_paged_kv_idx=True."
         )
-    half_panels = problem.value.width // PANEL_COLUMNS // 2
-    return {"k_map": _half_map(pool, half_panels), "v_map": _half_map(pool, half_panels + 1)}
+    fields = addresses(problem, "draft_mask", "page_offsets")
+    if problem.draft_mask is not None:
+        fields["draft_mask_token_stride"] = problem.draft_mask.strides[0]
+    if problem.page_offsets is not None:
+        fields |= {"table_request_stride": 1, "table_width": smaller(table.shape[-1], _MAX_INT32)}
+    return fields
 
 
-def _sparse_fields(problem: AttentionProblem, rows: Operand) -> dict[str, FieldValue]:
-    fields: dict[str, FieldValue] = {
+def _sparse_fields(rows: Operand) -> dict[str, FieldValue]:
+    return {
+        "lists_rows": 1,
         "page_table": Address.of(rows),
         "table_request_stride": rows.strides[0],
         "kv_capacity": rows.shape[1],
     }
-    pool, tokens = problem.key, problem.tokens_per_page
-    if tokens & (tokens - 1):
-        if pool.shape[0] > 1 and pool.strides[0] != tokens * pool.strides[2]:
-            raise UnsupportedProblemError(
-                f"{pool.name} has gaps between pages of {tokens} tokens, but sparse sm_90 MLA "
-                "kernels need pages of a power of two, or none."
-            )
-        fields["tokens_per_page_log2"], fields["num_pages"] = 0, pool.shape[0] * tokens
-        fields["k_page_bytes"] = pool.stride_bytes[2]
-    return fields
 
 
 def _with_counts_as_lengths(problem: AttentionProblem) -> AttentionProblem:
@@ -207,7 +203,7 @@ def _check_size(problem: AttentionProblem, requests: int, keys: int) -> None:
 def _chunking(problem: AttentionProblem, keys: int) -> tuple[int, int]:
     """The tiles of a usual chunk, and the most chunks. See kernels/common/kv_chunks.cuh."""
     # These keep that cost near a tenth of a chunk's time. Shorter ones suit small batches better.
-    tiles = 16 if problem.group_size <= _BOX_ROWS else 32 if problem.group_size <= TILE_ROWS else 64
+    tiles = 16 if problem.group_size <= BOX_ROWS else 32 if problem.group_size <= TILE_ROWS else 64
     most = min(max(_CHUNK_ROWS // problem.group_size, _FEWEST_CHUNKS), MOST_CHUNKS)
     # A limit that no length reaches changes no result, and would only take memory.
     return tiles, smaller(most, larger((-(-keys // TILE_KEYS) + tiles // 2) // tiles, 1))
@@ -216,6 +212,7 @@ def _chunking(problem: AttentionProblem, keys: int) -> tuple[int, int]:
 def _in_fixed_chunks(
     problem: AttentionProblem,
     index: HopperIndex,
+    kind: MlaKind,
     attend: LaunchSpec,
     requests: int,
     keys: int,
@@ -228,7 +225,7 @@ def _in_fixed_chunks(
     attend = attend._replace(fields=fields, grid=(row_tiles, ranks, 1))
     if most_chunks == 1:
         return with_scratch(problem, [attend], 0)
-    kernel = _find_kernel(problem, index, Phase.MERGE)
+    kernel = find_kernel(problem, index, kind.merging(), Phase.MERGE)
     grid = (
         row_tiles,
         smaller(requests, _MAX_GRID_Y),
@@ -243,26 +240,28 @@ def _in_fixed_chunks(
 
 def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Selection:
     check_features(problem, HONOURS, "MLA")
-    kernel = _find_kernel(problem, index)
+    is_sparse = problem.sparse_rows is not None
+    query_rows = problem.group_size * (1 if is_sparse else problem.max_q_len)
+    kind = choose_kind(problem, query_rows)
+    kernel = find_kernel(problem, index, kind)
     _check_rows(problem)
     if problem.batch_size == 0 or problem.group_size == 0:
         return Selection(launches=())
 
     problem = _with_counts_as_lengths(problem)
     if (listed := problem.sparse_rows) is not None:
-        key_fields, query_rows = _sparse_fields(problem, listed), problem.group_size
+        key_fields = _sparse_fields(listed)
         requests, keys = listed.shape
     elif (table := problem.page_table) is not None:
         key_fields = _dense_fields(problem, table)
-        query_rows = problem.group_size * problem.max_q_len
         requests, keys = problem.batch_size, kv_capacity(problem)
     else:
         raise UnsupportedProblemError("sm_90 MLA kernels need a page table or a list of rows.")
     _check_size(problem, requests, keys)
 
-    row_tiles = -(-query_rows // TILE_ROWS)
+    row_tiles = -(-query_rows // kind.tile_rows)
     # Two row tiles share their loads. Larger clusters would leave some SMs unused.
-    cluster = 2 if listed is None and row_tiles % 2 == 0 else 1
+    cluster = 2 if not kind.gathers and row_tiles % 2 == 0 else 1
     ranks = smaller(larger(device.sm_count // row_tiles, 1), MAX_RANKS)
     # The format is that of SegmentRecords, in kernels/hopper/mla/partials.cuh.
     record_bytes = smaller(query_rows, TILE_ROWS) * (2 * problem.value.width + _SUMMARY_BYTES)
@@ -273,7 +272,8 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         **attention_fields(problem),
         "group_size": problem.group_size,
         **key_fields,
-        "q_map": _query_map(problem.query, spans_tokens=query_rows > problem.group_size),
+        **_cache_fields(problem, kind),
+        **_query_fields(problem, kind, query_rows),
         "out": Address.of(problem.out, _COPY_BYTES),
         "record_bytes": record_bytes,
         "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
@@ -282,5 +282,5 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     grid = (row_tiles, ranks, 2 if ranks > 1 else 1)
     launch = LaunchSpec(kernel, grid, MlaParams, fields, problem.pdl, (cluster, 1, 1))
     if problem.batch_invariant:
-        return _in_fixed_chunks(problem, index, launch, requests, keys, query_rows)
+        return _in_fixed_chunks(problem, index, kind, launch, requests, keys, query_rows)
     return with_scratch(problem, [launch], scratch_bytes, _LINE_BYTES)

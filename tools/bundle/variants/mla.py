@@ -2,86 +2,116 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch.selectors._hopper import mla
+from cubin_dispatch.selectors._hopper.mla_kernels import (
+    DTYPES,
+    LATENT_DIMS,
+    ONLY_SPARSE_DTYPES,
+    ROTARY_DIM,
+    THIN_ROWS,
+    TILE_KEYS,
+    MlaKind,
+)
 from tools.bundle.params_header import enumerator
 
 _THREADS, _MERGE_THREADS = 384, 256
 _RING_BYTES = 220 << 10  # of an SM's 227
 _MAX_STAGES = 5
+_MAX_THIN_STAGES = 4  # more only lengthen the work that is left when the last tile lands
+_KEY_SCALES_BYTES = 2048
 
 
 @dataclass(frozen=True)
 class MlaVariant:
-    """Heads, query tokens, page size and cluster size are run-time parameters."""
+    """Heads, query tokens, masks, page size and cluster size are run-time parameters."""
 
-    dtype: DType
-    latent_dim: int
-    is_sparse: bool
-    fixed_chunks: bool  # for batch invariance; the other kernels have no registers for it
+    kind: MlaKind
 
-    source = "hopper/mla/kernel.cu"
     phase = Phase.MLA
     threads = _THREADS
 
     @property
+    def source(self) -> str:
+        return f"hopper/mla/{'widening_' * self.kind.widens}kernel.cu"
+
+    @property
     def name(self) -> str:
-        kind = ("sparse" if self.is_sparse else "dense") + "_chunks" * self.fixed_chunks
-        return f"mla_{kind}_{self.dtype}_d{self.width}"
+        kind = self.kind
+        loads = "sparse" if kind.only_sparse else "gather" if kind.gathers else "dense"
+        loads += "_chunks" * kind.fixed_chunks
+        cache = f"{kind.dtype}{'_scaled' * kind.has_scales}"
+        return f"mla_{loads}_{cache}_d{self.width}" + f"_widen{kind.tile_rows}" * kind.widens
 
     @property
     def width(self) -> int:
-        return self.latent_dim + mla.ROTARY_DIM
+        return self.kind.latent_dim + ROTARY_DIM
 
     @property
     def stage_bytes(self) -> int:
-        weights = 2 * mla.TILE_ROWS * mla.TILE_KEYS if self.dtype == DType.E4M3 else 0
-        return mla.TILE_KEYS * self.width * self.dtype.itemsize + weights
+        kind = self.kind
+        if kind.has_scales:
+            return TILE_KEYS * (kind.latent_dim + 2 * ROTARY_DIM) + _KEY_SCALES_BYTES
+        weights = 2 * kind.tile_rows * TILE_KEYS if kind.dtype == DType.E4M3 else 0
+        return TILE_KEYS * self.width * kind.dtype.itemsize + weights
+
+    @property
+    def query_bytes(self) -> int:
+        """Of a kernel that widens K, with the 32 bytes that it keeps for each row's softmax."""
+        size = self.kind.tile_rows * (2 * self.width + 32) + 16
+        return (size + -size % 1024) * self.kind.widens
 
     @property
     def stages(self) -> int:
-        return min(_RING_BYTES // self.stage_bytes, _MAX_STAGES)
+        most = _MAX_THIN_STAGES if self.kind.tile_rows == THIN_ROWS else _MAX_STAGES
+        return min((_RING_BYTES - self.query_bytes) // self.stage_bytes, most)
 
     @property
     def shared_bytes(self) -> int:
         """The size of `Shared`, which the kernel asserts."""
-        query_tail = 0 if self.dtype == DType.E4M3 else 5 * 32 * mla.TILE_ROWS
-        bookkeeping = 1024 if self.stages <= 3 else 2048
-        return self.stages * self.stage_bytes + query_tail + bookkeeping
+        rows = self.kind.tile_rows
+        query_tail = 0 if self.kind.dtype == DType.E4M3 else 5 * 32 * rows
+        bookkeeping = 1024 if self.stages <= 3 or rows == THIN_ROWS else 2048
+        return self.stages * self.stage_bytes + self.query_bytes + query_tail + bookkeeping
 
     @property
     def macros(self) -> dict[str, object]:
         return {
             "KERNEL_NAME": self.name,
-            "KV_DTYPE": enumerator(self.dtype),
-            "LATENT_DIM": self.latent_dim,
-            "SPARSE": int(self.is_sparse),
-            "FIXED_CHUNKS": int(self.fixed_chunks),
+            "KV_DTYPE": enumerator(self.kind.dtype),
+            "LATENT_DIM": self.kind.latent_dim,
+            "GATHERS": int(self.kind.gathers),
+            "ONLY_SPARSE": int(self.kind.only_sparse),
+            "WIDENS": int(self.kind.widens),
+            "HAS_SCALES": int(self.kind.has_scales),
+            "TILE_ROWS": self.kind.tile_rows,
+            "FIXED_CHUNKS": int(self.kind.fixed_chunks),
             "KV_STAGES": self.stages,
             "MAX_RANKS": mla.MAX_RANKS,
             "SHARED_BYTES": self.shared_bytes,
         }
 
     def index_rows(self) -> Iterator[dict[str, Any]]:
+        kind = self.kind
+        widened = (DType.BF16,) if kind.has_scales else DTYPES
         yield {
             "name": self.name,
             "file": f"{self.name}.cubin",
             "arch": "sm_90a",
-            "key": mla.kernel_key(
-                self.phase, self.dtype, self.latent_dim, self.is_sparse, self.fixed_chunks
-            ),
-            "q_dtypes": [str(self.dtype)],
-            "kv_dtype": str(self.dtype),
-            "head_dims": [self.width],
+            "key": kind.key(self.phase),
+            "q_dtypes": list(map(str, widened if kind.widens else (kind.dtype,))),
+            "kv_dtype": str(kind.dtype),
+            "head_dims": [kind.latent_dim, self.width],
             "threads": self.threads,
             "shared_bytes": self.shared_bytes if self.phase == Phase.MLA else 0,
         }
 
 
 class ChunkMergeVariant(MlaVariant):
-    """Follows a kernel with fixed chunks, whose records are bf16 whatever the cache is."""
+    """Follows any kernel with fixed chunks and as many latent columns."""
 
     source = "hopper/mla/merge_kernel.cu"
     phase = Phase.MERGE
@@ -89,20 +119,37 @@ class ChunkMergeVariant(MlaVariant):
 
     @property
     def name(self) -> str:
-        return f"merge_{super().name}"
+        return f"merge_mla_chunks_d{self.width}"
 
     @property
     def macros(self) -> dict[str, object]:
         return {**super().macros, "THREADS": self.threads, "MOST_CHUNKS": mla.MOST_CHUNKS}
 
 
+def _widening(latent_dim: int, gathers: bool, has_scales: bool = False) -> list[MlaKind]:
+    kind = MlaKind(DType.E4M3, latent_dim, gathers, False, widens=True, has_scales=has_scales)
+    return [kind, kind._replace(tile_rows=THIN_ROWS), kind._replace(fixed_chunks=True)]
+
+
+_KINDS = [
+    *(
+        kind
+        for latent_dim in LATENT_DIMS
+        for gathers in (False, True)
+        for kind in (
+            *(MlaKind(dtype, latent_dim, gathers, x) for x in (False, True) for dtype in DTYPES),
+            *_widening(latent_dim, gathers),
+        )
+    ),
+    *(
+        MlaKind(dtype, latent_dim, True, fixed_chunks, only_sparse=True)
+        for dtype, latent_dim, fixed_chunks in product(
+            ONLY_SPARSE_DTYPES, LATENT_DIMS, (False, True)
+        )
+    ),
+    *_widening(512, gathers=True, has_scales=True),
+]
 MLA_VARIANTS = [
-    variant
-    for latent_dim in mla.LATENT_DIMS
-    for is_sparse in (False, True)
-    for variant in (
-        *(MlaVariant(dtype, latent_dim, is_sparse, False) for dtype in mla.DTYPES),
-        *(MlaVariant(dtype, latent_dim, is_sparse, True) for dtype in mla.DTYPES),
-        ChunkMergeVariant(DType.BF16, latent_dim, is_sparse, True),
-    )
+    *map(MlaVariant, _KINDS),
+    *map(ChunkMergeVariant, dict.fromkeys(kind.merging() for kind in _KINDS)),
 ]

@@ -14,7 +14,7 @@ struct Output<true> : TransposedOutput {};
 
 // Waiting even when nothing is left to load keeps the CTA alive for the other one's arrivals.
 __device__ inline void refill_stage(Loader& loader, StageCursor& ring, int half) {
-  if constexpr (kSparse) {  // has no clusters
+  if constexpr (kGathers) {  // has no clusters
     barrier_arrive_if(half == 0, ring.free(0));
     barrier_arrive(ring.free(1));
   } else {
@@ -31,8 +31,8 @@ __device__ inline void refill_stage(Loader& loader, StageCursor& ring, int half)
 
 __device__ inline void run_accumulator(const Params& p, Shared& smem, int half) {
   if (threadIdx.x % kGroupThreads == 0) {
-    prefetch_tensor_map(p.q_map);
-    if (!kSparse) prefetch_tensor_map(map_of(p, half));
+    if (!kWidens) prefetch_tensor_map(p.q_map);
+    if (!kGathers) prefetch_tensor_map(map_of(p, half));
   }
   wait_for_previous_grid();
   if (!kFixedChunks) SegmentRecords::retract(p);
@@ -46,23 +46,24 @@ __device__ inline void run_accumulator(const Params& p, Shared& smem, int half) 
   for (uint32_t number = 0;; ++number) {
     const Segment& segment = smem.wait_for_segment(number);
     if (uniform(segment.request.index) < 0) return;
-    barrier_wait(ring.scored(half), ring.lap_parity);  // the scorer has taken the query
+    if (!kWidens) barrier_wait(ring.scored(half), ring.lap_parity);  // the query has been taken
 
-    // The last tile's stage is kept, for the output to pass through.
+    // Where the query has a stage, the last tile's is kept, for the output to pass through.
     Output<kIsFp8> output;
 #pragma unroll 1
     for (int left = uniform(segment.end_tile - segment.first_tile); left > 0; --left) {
-      refill_stage(loader, ring, half);
+      if (!kWidens) refill_stage(loader, ring, half);
       const uint32_t stage = uniform(ring.address());
       barrier_wait(ring.scored(half), ring.lap_parity);
       if (!kScorerFences) fence_async_proxy();
-      output.rescale(smem.rescales[ring.slot]);
-      output.accumulate(stage, half);
+      output.accumulate(stage, half, smem.rescales[ring.slot]);
+      if (kWidens) refill_stage(loader, ring, half);
     }
     RingCursor<1> ending{smem.ending_barriers, 0, number % 2};
     ending.wait_until_full();
-    output.store(p, segment, smem.final_factors, smem.stages[ring.slot], half,
-                 [&] { refill_stage(loader, ring, half); });
+    output.store(p, segment, smem.final_factors, ring.stage(), half, [&] {
+      if (!kWidens) refill_stage(loader, ring, half);
+    });
     if (!kFixedChunks && uniform(segment.is_split())) {
       sync_threads<kAmongAccumulators, 2 * kGroupThreads>();
       const SegmentRecords records(p, segment);

@@ -3,15 +3,17 @@
 // There are no registers for a warpgroup that only loads, so each accumulator refills the half
 // that it has just used. It is idle then, until the next tile's weights arrive.
 #pragma once
+#include "common/page_table.cuh"
 #include "hopper/mla/copies.cuh"
 #include "hopper/mla/schedule.cuh"
 
 namespace mla {
 
-// The table's entry for a key: its page, or with sparse attention its row of the pool.
-__device__ inline int read_entry(const Params& p, int request, int key) {
-  return load_coherent(p.page_table + request * p.table_request_stride +
-                       (kSparse ? key : key >> p.tokens_per_page_log2));
+// The table's entry for a key: its page, or with sparse attention its row of the pool. A flat table
+// counts as having a row that starts at each entry.
+__device__ inline int read_entry(const Params& p, int table_row, int key) {
+  const int page = kGathers ? page_number(p, key) : key >> p.tokens_per_page_log2;
+  return load_coherent(table_at(p, table_row, is_sparse(p) ? key : page));
 }
 
 // Runs on one warp while the previous grid drains and DRAM would otherwise idle. What it reads may
@@ -20,11 +22,11 @@ __device__ inline void warm_l2(const Params& p) {
   Segment segment;
   if (!Schedule(p).next(segment)) return;
   const int lane = lane_index(), key = segment.first_tile * kTileKeys + lane * kWarpRows;
-  if (lane * kWarpRows < live_rows(p, segment.request)) {
+  if (!kWidens && lane * kWarpRows < live_rows(p, segment.request)) {
     tma_prefetch_to_l2(p.q_map, query_box(p, segment.request, lane));
   }
   const bool is_mine = lane < p.prefetch_tiles * kGroupWarps && lane % gridDim.x == blockIdx.x;
-  if (!kSparse && is_mine && key < segment.end_key()) {
+  if (!kGathers && is_mine && key < segment.end_key()) {
     const int page = read_entry(p, segment.request.index, key);
     tma_prefetch_to_l2(p.k_map, key_box(p, page, key, 0));
     tma_prefetch_to_l2(p.v_map, key_box(p, page, key, 1));
@@ -40,27 +42,30 @@ class Loader {
   __device__ void load_next(const StageCursor& ring, uint32_t lap_parity) {
     if (tiles_left == 0) {
       const Segment& segment = ring.smem.wait_for_segment(segments_begun);
-      request = uniform(segment.request.index);
-      if (request < 0) return;
+      table_row = uniform(segment.request.index);
+      if (table_row < 0) return;
+      if (has_flat_table(p)) table_row = uniform(Entries(p, table_row).first);
       ++segments_begun;
       tiles_left = uniform(segment.end_tile - segment.first_tile);
       key = uniform(segment.first_tile) * kTileKeys + warp * kWarpRows;
       end_key = uniform(segment.end_key());
       read_ahead();
-      copy_query(p, segment.request, ring, half, warp);
       tiles_begun = 0;
-      return;
+      if (!kWidens) return copy_query(p, segment.request, ring, half, warp);
     }
     if (gridDim.x == 1 && tiles_begun >= kTilesInFlight) wait_for_earlier_tile(ring, lap_parity);
-    const uint32_t page = kSparse ? entry >> p.tokens_per_page_log2 : entry;
-    const bool is_needed = kSparse ? entry != kPadding : key < end_key;
-    if (is_needed && page >= p.num_pages) {
-      ring.smem.segments[(segments_begun - 1) % kQueuedSegments].request.corrupt = true;
-    }
-    if constexpr (kSparse) {
-      copy_listed_keys(p, page < p.num_pages, entry, ring, half, warp);
+    if constexpr (kOnlySparse) {
+      const uint32_t page = entry >> p.tokens_per_page_log2;
+      check_page(ring.smem, entry != kPadding, page);
+      copy_rows(p, page < p.num_pages, page, slot_in_page(p, entry), ring, half, warp);
+    } else if constexpr (kGathers) {
+      const int number = is_sparse(p) ? entry : key_of_lane();
+      const uint32_t page = is_sparse(p) && entry >= 0 ? page_number(p, entry) : entry;
+      check_page(ring.smem, is_sparse(p) ? entry != kPadding : number < end_key, page);
+      copy_rows(p, page < p.num_pages, page, slot_number(p, number), ring, half, warp);
     } else {
-      copy_paged_keys(p, is_needed, page, key, ring, half, warp);
+      check_page(ring.smem, key < end_key, entry);
+      copy_paged_keys(p, key < end_key, entry, key, ring, half, warp);
     }
     --tiles_left;
     key += kTileKeys;
@@ -77,14 +82,21 @@ class Loader {
   const Params& p;
   const int half, warp;
   uint32_t segments_begun = 0;
-  int request, tiles_begun, tiles_left = 0;
+  int table_row, tiles_begun, tiles_left = 0;
   int key, end_key;  // this warp's first key of the next tile, and the end of the segment's keys
   int entry;
 
+  __device__ int key_of_lane() const { return key + (kGathers ? lane_index() % kWarpRows : 0); }
+
   // Entries beyond the length may hold anything.
   __device__ void read_ahead() {
-    const int mine = key + (kSparse ? lane_index() % kWarpRows : 0);
-    entry = mine < end_key ? read_entry(p, request, mine) : kPadding;
+    entry = key_of_lane() < end_key ? read_entry(p, table_row, key_of_lane()) : kPadding;
+  }
+
+  __device__ void check_page(Shared& smem, bool is_needed, uint32_t page) const {
+    if (is_needed && page >= p.num_pages) {
+      smem.segments[(segments_begun - 1) % kQueuedSegments].request.corrupt = true;
+    }
   }
 
   __device__ void wait_for_earlier_tile(const StageCursor& ring, uint32_t lap_parity) const {

@@ -59,7 +59,7 @@ __device__ inline void merge_row(const Params& p, const Request& request, int ro
   }
   uint4* out = reinterpret_cast<uint4*>(output_row(p, request, row)) + lane_index();
 #pragma unroll
-  for (int v = 0; v < kLaneVectors; ++v) out[32 * v] = sums[v].packed();
+  for (int v = 0; v < kLaneVectors; ++v) out[32 * v] = sums[v].packed(p);
 }
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)

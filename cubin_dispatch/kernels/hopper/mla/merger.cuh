@@ -85,7 +85,7 @@ __device__ inline void weigh_segments(const Params& p, const Segment& segment, c
 
 // A thread sums one chunk, or with few chunks, some segments of one. The order is fixed, so that
 // results repeat bit for bit.
-__device__ inline void mix_segments(const Patch& patch, int num_segments,
+__device__ inline void mix_segments(const Params& p, const Patch& patch, int num_segments,
                                     const MergerShared& smem) {
   const int lanes_log2 = min(max(__clz(patch.chunks() - 1) - 24, 0), 5), lanes = 1 << lanes_log2;
   const int first = threadIdx.x & (lanes - 1);
@@ -106,7 +106,7 @@ __device__ inline void mix_segments(const Patch& patch, int num_segments,
       for (float& sum : sums.columns) sum += __shfl_xor_sync(kAllLanes, sum, distance);
     }
     if (first == 0 && wanted == chunk) {
-      __stwb(reinterpret_cast<uint4*>(smem.destination[row] + column), sums.packed());
+      __stwb(reinterpret_cast<uint4*>(smem.destination[row] + column), sums.packed(p));
     }
   }
 }
@@ -140,7 +140,7 @@ __device__ inline void run_merger(const Params& p, MergerShared& smem) {
   weigh_segments(p, segment, patch, smem);
   __syncthreads();
   barrier_wait(smem.landed, 0);
-  mix_segments(patch, records.num_segments(), smem);
+  mix_segments(p, patch, records.num_segments(), smem);
 }
 
 }  // namespace mla

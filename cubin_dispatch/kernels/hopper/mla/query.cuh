@@ -27,7 +27,7 @@ class Query {
         fragments[step] = m;
       } else {
         const int in_step = row / 8 * 256 + lane_index() / 16 * 128 + row % 8 * 16;
-        store_matrices(shared_address(smem.query_tail) + tail_offset(step) + in_step, m);
+        store_matrices(shared_address(smem.scorer.query_tail) + tail_offset(step) + in_step, m);
       }
     }
     fence_async_proxy();
@@ -39,7 +39,7 @@ class Query {
     using Product = Wgmma<kKvType, kTileKeys>;
     const int half = panel >= kHalfPanels;
     const uint64_t rows = matrix_descriptor<kPanelBytes>(stage, 16, Stage::group_bytes(half));
-    const uint64_t tail = plain_matrix_descriptor(shared_address(smem.query_tail));
+    const uint64_t tail = plain_matrix_descriptor(shared_address(smem.scorer.query_tail));
 #pragma unroll
     for (int i = 0; i < kPanelSteps; ++i) {
       const int step = panel * kPanelSteps + i;

@@ -12,9 +12,13 @@ __device__ inline uint16_t* output_row(const Params& p, const Request& request, 
          at.head * p.out_head_stride;
 }
 
-// The output is bf16, and a partial row is fp16.
-__device__ inline uint32_t pack_result(bool is_split, float low, float high) {
-  return is_split ? pack_pair<DType::kFp16>(low, high) : pack_pair<DType::kBf16>(low, high);
+// A partial row is fp16, and the output is that or bf16.
+__device__ inline bool writes_fp16(const Params& p, bool is_split) {
+  return is_split || p.out_dtype == DType::kFp16;
+}
+
+__device__ inline uint32_t pack_result(bool is_fp16, float low, float high) {
+  return is_fp16 ? pack_pair<DType::kFp16>(low, high) : pack_pair<DType::kBf16>(low, high);
 }
 
 // Null for a row that does not exist.
@@ -58,8 +62,9 @@ struct WeightedSum {
     }
   }
 
-  __device__ uint4 packed() const {
-    const auto pair = [&](int i) { return pack_pair<DType::kBf16>(columns[i], columns[i + 1]); };
+  __device__ uint4 packed(const Params& p) const {
+    const bool is_fp16 = writes_fp16(p, false);
+    const auto pair = [&](int i) { return pack_result(is_fp16, columns[i], columns[i + 1]); };
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 };

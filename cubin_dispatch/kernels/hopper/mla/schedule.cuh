@@ -5,6 +5,8 @@
 // spaced evenly instead, such that they are cut at few places or none.
 #pragma once
 #include "common/kv_chunks.cuh"
+#include "common/mask.cuh"
+#include "common/page_table.cuh"
 #include "hopper/mla/config.cuh"
 
 namespace mla {
@@ -23,17 +25,22 @@ __device__ inline int request_holding(const Params& p, int token) {
   return low;
 }
 
-// With sparse attention each query token has its own keys, and so counts as a request.
 __device__ inline int num_requests(const Params& p) {
-  return kSparse ? p.num_q_tokens : p.batch_size;
+  return is_sparse(p) ? p.num_q_tokens : p.batch_size;
+}
+
+__device__ inline int capacity_of(const Params& p, int request) {
+  if (!has_flat_table(p)) return p.kv_capacity;
+  return min(int64_t{Entries(p, request).count} * p.tokens_per_page, int64_t{p.kv_capacity});
 }
 
 __device__ inline Request read_mla_request(const Params& p, int index) {
-  if constexpr (!kSparse) return read_request(p, index);
+  if (!is_sparse(p)) return read_request(p, index, capacity_of(p, index));
   // The length may be that of the whole context, far beyond the list.
   const Request whole = read_request(p, request_holding(p, index), 0x7fffffff);
   const int token = index - whole.q_start;
-  const int count = min(max(whole.position_of(token) + 1, 0), p.kv_capacity);
+  const int seen = end_seen_from(p, whole.position_of(token), whole.kv_len);
+  const int count = min(max(seen, 0), p.kv_capacity);
   return {index, index, token >= 0 && token < whole.q_len, count, whole.corrupt};
 }
 
@@ -113,7 +120,7 @@ class Schedule : public Progress {
   // Of this lane's `span` requests; lane 0's begin at `index`.
   __device__ int count_units(int span, int& longest) const {
     int units = 0;
-#pragma unroll(kSparse ? 1 : 2)
+#pragma unroll(kGathers ? 1 : 2)
     for (int i = 0; i < span; ++i) {
       const int mine = index + lane_index() * span + i;
       int tiles = count_tiles(p, read_mla_request(p, min(mine, num_requests(p) - 1)));

@@ -6,14 +6,8 @@ namespace mla {
 
 class WideOutput {
  public:
-  __device__ void rescale(const Rescale& by) {
-    const float factors[] = {by.factor(row_of_thread(0)), by.factor(row_of_thread(1))};
-    if (!__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) return;
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) sums[i] *= factors[row_of(i)];
-  }
-
-  __device__ void accumulate(uint32_t stage, int half) {
+  __device__ void accumulate(uint32_t stage, int half, const Rescale& by) {
+    rescale(by);
     const uint64_t weights = Weights::descriptor(stage);
     const uint32_t group_bytes = Stage::group_bytes(half);
     const uint64_t values =
@@ -37,7 +31,7 @@ class WideOutput {
                         int half, Release release) const {
     const int first_row = warp_in_group() * kWarpRows, my_row = first_row + lane_index() % 16;
     float factor[] = {factors[row_of_thread(0)], factors[row_of_thread(1)]};
-    const bool is_split = uniform(segment.is_split());
+    const bool is_split = uniform(segment.is_split()), is_fp16 = writes_fp16(p, is_split);
     const float unit = is_split ? choose_units(factor) : 1;
     if (half == 0) sync_threads<kInFirstHalf, kGroupThreads>();
     if (half == 1) sync_threads<kInSecondHalf, kGroupThreads>();
@@ -47,7 +41,7 @@ class WideOutput {
     for (int step = 0; step < kColumns / 16; ++step) {
       const auto pair = [&](int i) {
         const float* two = sums + 8 * step + 2 * i;
-        return pack_result(is_split, two[0] * factor[i % 2], two[1] * factor[i % 2]);
+        return pack_result(is_fp16, two[0] * factor[i % 2], two[1] * factor[i % 2]);
       };
       store_matrices((first ^ step % 4 * 32) + step / 4 * kAtomBytes,
                      {pair(0), pair(1), pair(2), pair(3)});
@@ -87,6 +81,13 @@ class WideOutput {
   static constexpr int kColumns = kLatentDim / 2;
 
   float sums[kColumns / 2] = {};
+
+  __device__ void rescale(const Rescale& by) {
+    const float factors[] = {by.factor(row_of_thread(0)), by.factor(row_of_thread(1))};
+    if (!__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) return;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) sums[i] *= factors[row_of(i)];
+  }
 
   // Divides the factors by the units. Returns the first row's in even lanes, else the second's.
   __device__ float choose_units(float (&factor)[2]) const {

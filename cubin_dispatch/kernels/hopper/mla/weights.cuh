@@ -1,14 +1,9 @@
 // From a tile's logits to its weights in shared memory: the masks, and the running softmax.
 #pragma once
-#include "common/mask.cuh"
-#include "common/softmax.cuh"
 #include "hopper/mla/query.cuh"
+#include "hopper/mla/scoring.cuh"
 
 namespace mla {
-
-// A row's reference logit moves only when a logit exceeds it by this much, so that the accumulators
-// seldom rescale. Weights then reach 2^8, which is well within fp16.
-constexpr float kHeadroomLog2 = 8;
 
 struct Softmax {
   float reference[2] = {kLowestLogit, kLowestLogit};
@@ -33,9 +28,7 @@ struct Softmax {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float highest = max_over_row(fmaxf(top[row], reference[row]));
-        const float rise = fminf(ceilf(highest - reference[row]), Rescale::kOne);
-        exponent[row] -= static_cast<uint32_t>(rise);
-        reference[row] = exponent[row] ? reference[row] + rise : highest;
+        exponent[row] = raise_reference(reference[row], highest);
         sum[row] *= __uint_as_float(exponent[row] << 23);
       }
     }
@@ -58,27 +51,6 @@ __device__ inline void hide_keys(Logits& logits, int row, uint64_t visible) {
   for (int i = 0; i < kTileKeys / 4; ++i) {
     float& logit = logits[element_of(row, i)];
     if (!(visible >> column_of(element_of(row, i)) & 1)) logit = minus_infinity();
-  }
-}
-
-// Unused slots may hold anything, and a zero weight would not cancel a NaN.
-__device__ inline void clear_values_from(Stage& stage, int first_key) {
-  constexpr int kHalfChunks = kHalfPanels * kPanelBytes / 16, kChunks = 2 * kHalfChunks;
-  const int chunk = threadIdx.x % kChunks;
-#pragma unroll 1
-  for (int first = uniform(first_key); first < kTileKeys; first += kGroupThreads / kChunks) {
-    const int key = first + threadIdx.x % kGroupThreads / kChunks;
-    const uint32_t offset = Stage::offset_of(chunk / kHalfChunks, key, chunk % kHalfChunks * 16);
-    if (key < kTileKeys) reinterpret_cast<uint4&>(stage.bytes[offset]) = {};
-  }
-}
-
-__device__ inline void mask_causally(const Params& p, const Request& request, int first_key,
-                                     Logits& logits) {
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int token = min(QueryRow(p, row_of_thread(row)).token, request.q_len - 1);
-    hide_keys(logits, row, low_bits(request.position_of(token) + 1 - first_key));
   }
 }
 
