@@ -9,6 +9,7 @@ from torch import Tensor
 from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
 from cubin_dispatch._ops.checks import integer, one_of, require_tensor
 from cubin_dispatch._ops.planned import PLANNED_MLA
+from cubin_dispatch._ops.signature import Signature
 from cubin_dispatch._torch.entry import Attended, lse_method_overloads
 from cubin_dispatch.flashinfer._batch_prefill import PrefillWrapper
 from cubin_dispatch.flashinfer._buffers import graph_buffer
@@ -21,6 +22,7 @@ from cubin_dispatch.flashinfer._wrapper import WRAPPER, logit_options
 _LISTED = ("qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr")
 _DENSE = ("cum_seq_lens_q", "block_tables", "seq_lens", "max_q_len")
 _TILE_KEYS = 128  # Blackwell's kernels read the table's entries for so many keys at a time
+_LEAST_TABLE_PAGE = 16  # a dense table of smaller pages would be large, and no faster
 
 # What a plan says of later runs. Kernels are chosen in `run`, from the arguments themselves.
 _DECLARATIONS = {
@@ -70,13 +72,22 @@ def _cache_scale(ckv_scale: Any, kpe_scale: Any) -> Any:
     return ckv_scale
 
 
-class BatchMLAPagedAttentionWrapper(PrefillWrapper):
-    """Causal MLA over a paged latent cache. `plan` once a step, then `run` once a layer."""
+def _with_rotary_parts(signature: Signature) -> Signature:
+    """They follow the query, with the other tensors that `run` passes."""
+    query, *rest = signature.operands
+    options, operands = signature.options, (query, "query_rotary", "key_rotary", *rest)
+    return Signature(signature.operation, " ".join(options), " ".join(operands), **signature.fixed)
 
-    _signature = WRAPPER.varied(
+
+class BatchMLAPagedAttentionWrapper(PrefillWrapper):
+    """MLA over a paged latent cache. `plan` once a step, then `run` once a layer."""
+
+    _signature = _with_rotary_parts(WRAPPER).varied(
         PLANNED_MLA,
         spelling={
             "query": "query",
+            "query_rotary": "q_pe",
+            "key_rotary": "kpe_cache apart from ckv_cache",
             "page_offsets": "kv_indptr",
             "page_table": "kv_indices",
             "dense_table": "kv_indices or block_tables",
@@ -103,7 +114,7 @@ class BatchMLAPagedAttentionWrapper(PrefillWrapper):
     ) -> None:
         super().__init__(float_workspace_buffer, "HND", "auto" if backend == "xqa" else backend)
         one_of("fp8q_backend", fp8q_backend, ("auto", "specialized", "dequant"))
-        self._lse_mode = "none"
+        self._lse_mode, self._needs_whole_rows = "none", True
         self._enable_pdl: bool | None = None
         if use_cuda_graph:
             offsets = graph_buffer("qo_indptr", qo_indptr, self.device)
@@ -164,7 +175,6 @@ class BatchMLAPagedAttentionWrapper(PrefillWrapper):
                 "sm_scale is required, since it follows from the head dim before absorption, which "
                 "plan is not told. For DeepSeek it starts from 192 ** -0.5."
             )
-        logits = logit_options(True, "NONE", False, -1, None, sm_scale, None, None)
         latent_dim = integer("head_dim_ckv", head_dim_ckv, least=1)
         sizes = (num_heads, 1, latent_dim + integer("head_dim_kpe", head_dim_kpe, 0), latent_dim)
         dtypes = (q_data_type, kv_data_type, output_dtype)
@@ -174,20 +184,24 @@ class BatchMLAPagedAttentionWrapper(PrefillWrapper):
             (qo_indptr, kv_indptr, kv_indices, kv_len_arr),
             (cum_seq_lens_q, block_tables, seq_lens, max_q_len),
         )
-        if queries.longest > 1 and not causal:
+        is_plain = planned.needs.plain_mla
+        if is_plain and queries.longest > 1 and not causal:
             raise UnsupportedProblemError(
-                f"MLA kernels are causal, but causal=False and a request has {queries.longest} "
-                "query tokens. Make each token a request over the same pages."
+                "This GPU's MLA kernels are causal, but causal=False and a request has "
+                f"{queries.longest} query tokens. Make each token a request over the same pages."
             )
+        logits = logit_options(causal or is_plain, "NONE", False, -1, None, sm_scale, None, None)
         # The grid grows with this bound, so in a graph it is not the batch's total, as in prefill.
         bound = bound_of("max_q_len", max_q_len, queries.longest) or max(queries.longest, 1)
-        needs = planned.needs._replace(dense_page_table=True)
+        needs = planned.needs
+        if (planned.page_size or 1) >= _LEAST_TABLE_PAGE:
+            needs = needs._replace(dense_page_table=True)
         planned = planned._replace(batch_size=len(queries.lens), needs=needs)
         contents = self._read_pages(pages, planned)
         self._least_table_width = _TILE_KEYS // (planned.page_size or 1)
         lens = contents["kv_lens"]
         self._commit_queries(queries, planned, logits, contents, lens, True, (bound, None, None))
-        self._lse_mode, self._enable_pdl = lse_mode, enable_pdl
+        self._lse_mode, self._enable_pdl, self._needs_whole_rows = lse_mode, enable_pdl, is_plain
 
     @lse_method_overloads
     def run(
@@ -233,15 +247,16 @@ class BatchMLAPagedAttentionWrapper(PrefillWrapper):
                 f"The plan has lse_mode={self._lse_mode!r}, but run has return_lse_base_on_e="
                 f"{return_lse_base_on_e}. Make them agree."
             )
-        cache, q = cache_rows(kv_cache, ckv_cache, kpe_cache), query_rows(query, q_nope, q_pe)
+        cache, k_rotary = cache_rows(kv_cache, ckv_cache, kpe_cache)
+        q, q_rotary = query_rows(query, q_nope, q_pe, self._needs_whole_rows)
         scales: tuple[Any, ...] = (None, None, None)
         if not (q_scale is None and ckv_scale is kpe_scale is bmm2_scale is None):
             scale = _cache_scale(ckv_scale, kpe_scale)
             qk_scale = product(q, q_scale=q_scale, ckv_scale=scale)
             scales = (qk_scale, None, product(q, ckv_scale=scale, bmm2_scale=bmm2_scale))
         return self._run(
-            (q, cache, None, out, lse), scales, return_lse, self._enable_pdl, sinks=sinks,
-            skip_softmax=skip_softmax_threshold_scale_factor, o_scale=o_scale,
+            (q, q_rotary, k_rotary, cache, None, out, lse), scales, return_lse, self._enable_pdl,
+            sinks=sinks, skip_softmax=skip_softmax_threshold_scale_factor, o_scale=o_scale,
             lse_base="ln" if return_lse_base_on_e else "log2",
             sm_scale=None if bmm1_scale is None else product(q, bmm1_scale=bmm1_scale),
         )  # fmt: skip

@@ -17,6 +17,7 @@ __all__ = [
 
 _BACKENDS = (*TRTLLM_BACKENDS, "xqa")
 _LSE_BASES = (None, "base2", "basee")
+_SCALE_FORMATS = ("auto", "pow2_fp32", "arbitrary_fp32")  # the kernels take any float32
 
 _MLA = trtllm_signature(
     MLA,
@@ -92,20 +93,19 @@ def trtllm_batch_decode_with_kv_cache_mla(
     Returns `out`, or `(out, lse)` with `return_lse`. LSE is in base 2 unless told otherwise.
     """
     if causal_seqlens_kv_global is not None or (
-        (cute_dsl_impl, kv_scale_format, enable_dcp, cp_world, cp_rank)
-        != ("auto", "auto", False, 1, 0)
+        (cute_dsl_impl, enable_dcp, cp_world, cp_rank) != ("auto", False, 1, 0)
         or use_fp16_softmax is not None
     ):
         refuse_features(
             cute_dsl_impl=cute_dsl_impl,
-            kv_scale_format=kv_scale_format,
             enable_dcp=enable_dcp,
             cp_world=cp_world,
             cp_rank=cp_rank,
             causal_seqlens_kv_global=causal_seqlens_kv_global,
             use_fp16_softmax=use_fp16_softmax,
         )
-    if backend not in _BACKENDS or return_lse_base is not None:
+    if backend not in _BACKENDS or return_lse_base is not None or kv_scale_format != "auto":
+        one_of("kv_scale_format", kv_scale_format, _SCALE_FORMATS)
         one_of("backend", backend, _BACKENDS)
         one_of("return_lse_base", return_lse_base, _LSE_BASES)
     if max_seq_len.__class__ is not int or max_seq_len < 0:
