@@ -11,8 +11,9 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
+from cubin_dispatch._api.attention import LatentRows
 from cubin_dispatch._integrations.vllm import SPARSE_MLA
-from cubin_dispatch._integrations.vllm.latent import LatentBackend, LatentImpl, Query
+from cubin_dispatch._integrations.vllm.latent import SCALED_ROWS, LatentBackend, LatentImpl
 
 
 class SparseMlaBuilder(SparseMLACommonMetadataBuilder):
@@ -25,9 +26,14 @@ class SparseMlaBuilder(SparseMLACommonMetadataBuilder):
 
 
 class SparseMlaImpl(LatentImpl, SparseMLACommonImpl):
+    def __init__(self, **layer: Any) -> None:
+        super().__init__(**layer)
+        if self.kv_cache_dtype == SCALED_ROWS and not self.qk_rope_head_dim:
+            self.supports_dense_mha_prefill = False  # vLLM can unpack only 576 columns for it
+
     def _forward_mqa_kernel(
         self,
-        q: Query,
+        q: LatentRows,
         kv_cache: Tensor,
         topk_indices: Tensor,
         valid_counts: Tensor,
@@ -45,6 +51,7 @@ class SparseMlaImpl(LatentImpl, SparseMLACommonImpl):
 
 
 class SparseMlaBackend(LatentBackend):
+    supported_kv_cache_dtypes = [*LatentBackend.supported_kv_cache_dtypes, SCALED_ROWS]  # noqa: RUF012
     is_sparse = classmethod(lambda cls: True)
     customize_spec = classmethod(lambda cls, spec: align_blocks_to_rows(spec))
 
