@@ -7,30 +7,46 @@ import torch
 import cubin_dispatch
 from cubin_dispatch import flashinfer
 from cubin_dispatch._ops.reference import attend
-from tests.support.cases import BF16, TOLERANCE, Case
+from tests.support.cases import BF16, E4M3, FP16, TOLERANCE, Case
+from tools.cases.calls import latent_and_rotary
+from tools.cases.scaled_rows import pack_scaled_rows, unpack_scaled_rows
 
 SCALE = 192**-0.5
 
 
 class MlaCase(Case):
-    def __init__(self, kv_lens, *, heads=16, latent_dim=512, page_size=64, **options):
-        width = latent_dim + 64
+    """`scaled` stores fp8_ds_mla rows. `apart` names the arguments that are passed as pairs."""
+
+    def __init__(
+        self, kv_lens, *, heads=16, latent_dim=512, rotary_dim=64, page_size=64, scaled=False,
+        apart=(), **options,
+    ):  # fmt: skip
+        width = latent_dim + rotary_dim
         super().__init__(
             kv_lens, heads=heads, head_dim=width, head_dim_v=16, page_size=page_size, **options
         )
-        self.latent_dim, self.top_k = latent_dim, None
-        self.use_cache(self.k[:, :, 0])
+        self.latent_dim, self.rotary_dim, self.top_k, self.apart = (
+            latent_dim,
+            rotary_dim,
+            None,
+            apart,
+        )
+        self.use_cache(pack_scaled_rows(self.k[:, :, 0]) if scaled else self.k[:, :, 0])
 
     def use_cache(self, cache):
         self.cache, self.k = cache, cache[:, :, None]
+        if cache.dtype == torch.uint8:
+            self.k = unpack_scaled_rows(self.k)[..., : self.query.shape[-1]]
         self.v = self.k[..., : self.latent_dim]
 
     @property
     def args(self):
-        return self.query, self.cache, self.page_table, self.kv_lens
+        rows = {"query": self.query, "cache": self.cache}
+        rows |= {name: latent_and_rotary(rows[name], self.latent_dim) for name in self.apart}
+        return *rows.values(), self.page_table, self.kv_lens
 
-    def run(self, softmax_scale=SCALE, **options):
-        out, lse = self.poisoned(BF16)
+    def run(self, softmax_scale=SCALE, out_dtype=None, **options):
+        out, lse = self.poisoned(out_dtype or (FP16 if self.query.dtype == FP16 else BF16))
         options |= {"latent_dim": self.latent_dim, "top_k": self.top_k, **self.shape_options}
         cubin_dispatch.mla_decode(
             *self.args, softmax_scale=softmax_scale, out=out, lse=lse, **options
@@ -45,8 +61,8 @@ class MlaCase(Case):
             query = query.unflatten(0, (len(self.lens), -1))
             table = table.unflatten(0, query.shape[:2]) if self.top_k else table
         return flashinfer.decode.trtllm_batch_decode_with_kv_cache_mla(
-            query, self.cache[:, None], workspace, 128, self.latent_dim, 64, table, self.kv_lens,
-            bound, self.top_k or 0, bmm1_scale=bmm1_scale, **options,
+            query, self.cache[:, None], workspace, 128, self.latent_dim, self.rotary_dim, table,
+            self.kv_lens, bound, self.top_k or 0, bmm1_scale=bmm1_scale, **options,
         )  # fmt: skip
 
     def compare(self, out, lse=None, softmax_scale=SCALE, **options):
@@ -54,10 +70,13 @@ class MlaCase(Case):
         out = out.reshape(-1, *want_out.shape[1:])
         distances = (out.double() - want_out).flatten(1).norm(dim=1)
         errors = (distances / want_out.flatten(1).norm(dim=1).clamp(min=1e-30)).nan_to_num(math.inf)
-        assert errors.max() <= TOLERANCE[BF16], f"token {errors.argmax()}: {errors.max()}"
+        # The weights are bf16 over a bf16 cache, and an e4m3 query's logits are coarse too.
+        is_coarse = self.cache.dtype == BF16 or self.query.dtype == E4M3
+        limit = TOLERANCE[BF16 if is_coarse else out.dtype]
+        assert errors.max() <= limit, f"token {errors.argmax()}: {errors.max()}"
         if lse is not None:
             # Tensor cores keep about 14 bits of a sum of e4m3 products.
-            precision = 1e-5 if self.cache.dtype == BF16 else 1e-3
+            precision = 1e-3 if self.query.dtype == E4M3 else 1e-5
             got = lse.reshape(-1, want_lse.shape[1])[: len(want_lse)].double()
             torch.testing.assert_close(got, want_lse, atol=10 * precision, rtol=precision)
 
@@ -83,9 +102,9 @@ class SparseMlaCase(MlaCase):
         table[torch.rand(table.shape, generator=generator) < holes] = -1
         self.page_table, self.top_k = table.to(self.device), top_k
 
-    def expected(self, softmax_scale, out_scale=1.0, top_k_lens=None, **options):
+    def expected(self, softmax_scale, out_scale=1.0, top_k_lens=None, causal=True, **options):
         positions = [
-            length - back
+            length - back * causal
             for length, q_len in zip(self.lens, self.q_lens, strict=True)
             for back in reversed(range(q_len))
         ]

@@ -11,6 +11,7 @@ from tools.bench.inputs import Inputs
 from tools.bench.results import is_ours
 from tools.bench.workloads import E4M3, Workload
 from tools.cases.realistic import MEANS, OUTLIERS, Data, with_sink
+from tools.cases.scaled_rows import unpack_scaled_rows
 
 # Rounding the weights and the output to bf16 costs about 2e-3; rounding weights to e4m3, 3e-2.
 TOLERANCE_16_BIT = 5e-3
@@ -71,14 +72,15 @@ def _keys_and_values(inputs: Inputs, request: int) -> list[Tensor]:
     if not workload.page_size:
         return [tokens.split(workload.kv_lens)[request] for tokens in cache]
     page_ids, kv_len = inputs.page_table[request], workload.kv_lens[request]
-    if workload.top_k:
-        rows_as_pages = cache.view(-1, 1, 1, workload.head_dim)
-        keys = gather_tokens(rows_as_pages, inputs.top_k_rows[request], workload.top_k)
-    elif workload.kind == "mla":
-        keys = gather_tokens(cache[:, :, None], page_ids, kv_len)
-    else:
+    if workload.kind != "mla":
         pools = cache.transpose(2, 3) if workload.kv_layout == "HND" else cache
         return [gather_tokens(pool, page_ids, kv_len) for pool in pools.unbind(1)]
+    if workload.top_k:
+        cache = cache.view(-1, 1, cache.shape[-1])
+        page_ids, kv_len = inputs.top_k_rows[request], workload.top_k
+    keys = gather_tokens(cache[:, :, None], page_ids, kv_len)
+    if workload.scaled_rows:
+        keys = unpack_scaled_rows(keys.to(torch.uint8))
     return [keys, keys[..., : workload.head_dim_v]]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tools.bench.workloads import BLOCK_SPARSITY, MASK_BLOCK, Workload
 from tools.cases.realistic import Data
+from tools.cases.scaled_rows import pack_scaled_rows
 
 WORKSPACE_BYTES = 256 << 20
 
@@ -76,6 +77,10 @@ class Inputs:
     def _random(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device).to(dtype)
 
+    def _stored(self, keys: Tensor) -> Tensor:
+        w = self.workload
+        return pack_scaled_rows(keys) if w.scaled_rows else keys.to(w.kv_dtype)
+
     def _cache(self) -> Cache:
         w = self.workload
         if not w.page_size:
@@ -83,8 +88,9 @@ class Inputs:
             keys = self._random((*rows, w.head_dim), w.kv_dtype)
             return keys, self._random((*rows, w.head_dim_v), w.kv_dtype)
         if w.kind == "mla":
-            page = (w.page_size,)
-        elif w.kv_layout == "HND":
+            shape = (len(self.page_ids), w.page_size, w.head_dim)
+            return self._stored(self._random(shape, torch.bfloat16))
+        if w.kv_layout == "HND":
             page = (2, w.num_kv_heads, w.page_size)
         else:
             page = (2, w.page_size, w.num_kv_heads)
@@ -97,9 +103,9 @@ class Inputs:
         else:
             tokens, firsts = sum(w.kv_lens), self.kv_offsets[:-1]
         rows, where = (tokens, w.num_kv_heads), (self.device, firsts.tolist())
-        keys = data.keys((*rows, w.head_dim), *where, w.softmax_scale).to(w.kv_dtype)
+        keys = self._stored(data.keys((*rows, w.head_dim), *where, w.softmax_scale))
         if w.kind == "mla":
-            return keys.view(-1, w.page_size, w.head_dim)
+            return keys.view(-1, w.page_size, keys.shape[-1])
         values = data.values((*rows, w.head_dim_v), *where).to(w.kv_dtype)
         if not w.page_size:
             return keys, values

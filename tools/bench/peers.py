@@ -17,6 +17,7 @@ from tools.bench.inputs import Cache, Call, Inputs
 from tools.bench.workloads import E4M3
 
 XQA_PAGE_SIZES = (16, 32, 64, 128)
+FLASH_MLA_PAGE_SIZE, FLASH_MLA_SPARSE_HEADS = 64, (64, 128)
 
 
 def import_flashinfer() -> Any:
@@ -58,7 +59,7 @@ def _causal_draft_mask(x: Inputs, q_len: int) -> Tensor:
 
 def flashinfer_mla(x: Inputs) -> Call | None:
     w = x.workload
-    if w.top_k or w.q_dtype == E4M3:
+    if w.top_k or w.kv_dtype == E4M3:
         return None
     wrapper = import_flashinfer().mla.BatchMLAPagedAttentionWrapper(x.workspace, backend="fa3")
     widths = (w.head_dim_v, w.head_dim - w.head_dim_v)
@@ -74,16 +75,19 @@ def flashinfer_mla(x: Inputs) -> Call | None:
 def flash_mla(x: Inputs) -> Call | None:
     """Its first call computes the schedule, which the timed ones reuse."""
     w = x.workload
-    if w.top_k or w.q_dtype == E4M3:
+    if w.top_k and w.scaled_rows and w.num_q_heads in FLASH_MLA_SPARSE_HEADS:
+        keys, options = (None, None), {"is_fp8_kvcache": True, "indices": x.top_k_rows[:, None]}
+    elif w.top_k or w.kv_dtype == E4M3 or w.page_size != FLASH_MLA_PAGE_SIZE:
         return None
+    else:
+        keys, options = (x.page_table, x.kv_lens), {"causal": True}
     library = import_module("flash_mla")
     schedule, _ = library.get_mla_metadata()
 
     def call(query: Tensor, cache: Cache) -> None:
         x.result, _ = library.flash_mla_with_kvcache(
-            x.by_request(query), cache[:, :, None], x.page_table, x.kv_lens, w.head_dim_v, schedule,
-            causal=True,
-        )  # fmt: skip
+            x.by_request(query), cache[:, :, None], *keys, w.head_dim_v, schedule, **options
+        )
 
     return call
 

@@ -6,6 +6,8 @@ from typing import Literal
 
 import torch
 
+from tools.cases.scaled_rows import ROW_BYTES
+
 E4M3 = torch.float8_e4m3fn
 
 # Eight times an H100's L2, so that a cache has left L2 before its turn comes again.
@@ -36,6 +38,7 @@ class Workload:
     masked: bool = False  # by a random boolean mask that keeps half of the pairs
     block_sparse: bool = False  # the mask also hides most of its blocks whole
     top_k: int | None = None  # MLA: each request's one token sees this many keys, drawn at random
+    scaled_rows: bool = False  # MLA: an e4m3 cache in the fp8_ds_mla format
     shared_prefix: int = 0  # tokens whose pages all requests of a group have in common
     num_groups: int = 1
     interleaved: bool = False  # the groups take turns in the batch
@@ -61,7 +64,8 @@ class Workload:
         width = self.head_dim + (0 if self.kind == "mla" else self.head_dim_v)
         repeats = self.shared_prefix * (len(self.kv_lens) - self.num_groups)
         tokens = sum(self.visible_lens) - repeats
-        return tokens * self.num_kv_heads * width * self.kv_dtype.itemsize
+        row_bytes = ROW_BYTES if self.scaled_rows else width * self.kv_dtype.itemsize
+        return tokens * self.num_kv_heads * row_bytes
 
     @cached_property
     def flops(self) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tools.cases.pages import owners_and_places
+from tools.cases.scaled_rows import pack_scaled_rows, unpack_scaled_rows
 from tools.cases.spec import Spec
 
 ITEM_LEN, IMAGE_LEN = 23, 150
@@ -30,7 +31,13 @@ class Batch:
         query, keys, values = tokens or self._draw()
         self.query, self.keys = query.to(spec.dtypes[0]), keys.to(spec.dtypes[1])
         self.values = None if values is None else values.to(spec.dtypes[1])  # MLA has none
+        if spec.has_scaled_rows:
+            self.keys = keys
         self._copy_prefixes()
+        self.stored_keys = self.keys
+        if spec.has_scaled_rows:
+            self.stored_keys = pack_scaled_rows(self.keys)
+            self.keys = unpack_scaled_rows(self.stored_keys)[..., : spec.widths[0]]
         self.sinks = self.alibi_slopes = self.key_ranges = None
         if spec.has_sinks:
             self.sinks = torch.randn(spec.heads, device=device).to(spec.sinks_dtype)

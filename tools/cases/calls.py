@@ -36,6 +36,11 @@ def packed_words(mask: Tensor) -> Tensor:
     return words.to(torch.int16).view(torch.uint16)
 
 
+def latent_and_rotary(rows: Tensor, latent_dim: int) -> tuple[Tensor, Tensor]:
+    """MLA's rows as two tensors that share no memory."""
+    return rows[..., :latent_dim].contiguous(), rows[..., latent_dim:].contiguous()
+
+
 def bind(batch: Batch, device: str | None = None) -> Call:
     """The call runs on `device`, by default the batch's, and makes no launch but its own."""
     operands = _Operands(batch, device or batch.device)
@@ -59,7 +64,8 @@ class _Operands:
             rows = torch.arange(batch.kv_starts[-1])
             self.pool_shape = (len(rows) + _SPARE_ROWS,)
         self.rows, self.expired = rows.to(batch.device), self._expired(rows).to(batch.device)
-        self.cache = tuple(self._pool(x) for x in (batch.keys, batch.values) if x is not None)
+        stored = (batch.stored_keys, batch.values)
+        self.cache = tuple(self._pool(x) for x in stored if x is not None)
         self.query = batch.query.to(device)
         self.sinks = None if batch.sinks is None else batch.sinks.to(device)
         self.kv_lens, self.q_offsets = self.int32(spec.kv_lens), self.int32(batch.q_starts)
@@ -103,7 +109,8 @@ class _Operands:
         )  # fmt: skip
 
     def tree_decode(self) -> Call:
-        return partial(self.decode(), draft_mask=packed_words(self.batch.ancestors).to(self.device))
+        call = getattr(self, self.spec.kind)()
+        return partial(call, draft_mask=packed_words(self.batch.ancestors).to(self.device))
 
     def prefill(self) -> Call:
         if self.spec.page_size:
@@ -154,8 +161,10 @@ class _Operands:
             listed = self.batch.listed
             table = torch.where(listed < 0, -1, self.rows[listed]).int()
             counts = (listed >= 0).sum(1).int().to(self.device) if spec.has_top_k_lens else None
+        rows = {"query": self.query, "cache": self.cache[0][:, :, 0]}
+        parts = {name: latent_and_rotary(rows[name], spec.widths[1]) for name in spec.apart}
         return partial(
-            cubin_dispatch.mla_decode, self.query, self.cache[0][:, :, 0], table.to(self.device),
+            cubin_dispatch.mla_decode, *(rows | parts).values(), table.to(self.device),
             self.kv_lens, latent_dim=spec.widths[1], q_len=self.q_len,
             q_offsets=self.ragged_offsets, top_k=spec.top_k, top_k_lens=counts, **self.options,
         )  # fmt: skip

@@ -13,7 +13,7 @@ DTYPE_NAMES = {BF16: "bf16", FP16: "fp16", E4M3: "e4m3", E5M2: "e5m2"}
 # Of the query and the cache.
 DECODE_DTYPES = [(BF16, BF16), (FP16, FP16), (BF16, E4M3), (FP16, E4M3), (E4M3, E4M3)]
 PREFILL_DTYPES = [*DECODE_DTYPES, (E5M2, E5M2)]
-MLA_DTYPES = [(BF16, BF16), (E4M3, E4M3)]
+MLA_DTYPES = DECODE_DTYPES
 ROTARY_DIM = 64
 
 
@@ -41,11 +41,13 @@ class Spec:
     has_sinks: bool = False
     sinks_dtype: torch.dtype = torch.float32
     has_alibi_slopes: bool = False
-    # A tree of draft tokens in decode; in prefill, bits, block-sparse bits, items or key ranges.
+    # A tree of drafts in decode and MLA; in prefill, bits, block-sparse bits, items or key ranges.
     mask: Literal["tree", "bits", "blocks", "items", "ranges"] | None = None
     has_flat_table: bool = False  # prefill goes through FlashInfer's wrapper even without a mask
     top_k: int | None = None
     has_top_k_lens: bool = False
+    has_scaled_rows: bool = False  # MLA's e4m3 cache is in the fp8_ds_mla format
+    apart: tuple[Literal["query", "cache"], ...] = ()  # whose rotary part is a tensor of its own
     options: dict[str, Any] = field(default_factory=dict)  # numbers and flags of the native API
     forks: tuple[Fork, ...] = field(default=(), repr=False)  # applied in turn, so they can nest
 

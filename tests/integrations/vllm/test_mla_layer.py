@@ -7,8 +7,8 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
-from cubin_dispatch import UnsupportedProblemError
-from cubin_dispatch._integrations.vllm import MlaBackend
+from cubin_dispatch import UnsupportedProblemError, mla_decode
+from cubin_dispatch._integrations.vllm import MlaBackend, latent
 from cubin_dispatch._ops.reference import attend, relative_error
 from tests.integrations.vllm import kernels
 from tests.integrations.vllm.layers import NAME, Requests, configured, realistic
@@ -39,7 +39,7 @@ def layer_of(config, **options):
     return layer
 
 
-def errors(layer, config, steps, lists=None):
+def errors(layer, config, steps, lists=None, causal=True):
     """With `lists`, each token sees a random choice of the keys up to its own."""
     requests, cached = Requests(layer, config), [torch.empty(0, 576)] * 3
     for q_lens in steps:
@@ -56,8 +56,10 @@ def errors(layer, config, steps, lists=None):
             expanded = keys[:, :512].double() @ layer.kv_b_proj.weight.double().T
             k, v = expanded.view(-1, HEADS, 256).chunk(2, -1)
             k = torch.cat((k, keys[:, None, 512:].expand(-1, HEADS, -1)), -1)
-            expected.append(attend(queries, k, v, scale=SCALE, mask=mask)[0].flatten(1))
-        with requests.step(q_lens):
+            expected.append(
+                attend(queries, k, v, scale=SCALE, causal=causal, mask=mask)[0].flatten(1)
+            )
+        with requests.step(q_lens, causal=causal):
             out = layer(q, rows[:, :512], rows[:, None, 512:], (len(q), HEADS * 128))
         yield relative_error(out, torch.cat(expected))
 
@@ -80,15 +82,62 @@ def test_drafts_of_uneven_lengths_are_decoded(model_of):
     assert kernels.launched == {"mla_dense_bf16_d576"}
 
 
-@pytest.mark.parametrize(("dtype", "most"), [("auto", 8e-3), ("fp8", 6e-2)])
-def test_a_sparse_layer_sees_only_the_listed_keys(model_of, dtype, most):
+@pytest.mark.parametrize(
+    ("dtype", "most", "kernel"),
+    [
+        ("auto", 8e-3, "mla_sparse_bf16_d576"),
+        ("fp8", 4e-2, "mla_gather_e4m3_d576_widen16"),
+        ("fp8_ds_mla", 4e-2, "mla_gather_e4m3_scaled_d576_widen16"),
+    ],
+)
+def test_a_sparse_layer_sees_only_the_listed_keys(model_of, dtype, most, kernel):
     options = {"block_size": 64, "kv_cache_dtype": dtype, "hf_overrides": {"index_topk": TOP_K}}
     with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA_SPARSE", **options) as config:
         lists = torch.empty(256, TOP_K, dtype=torch.int32)
         layer = layer_of(config, use_sparse=True, topk_indices_buffer=lists)
         steps = ([5, 120, 100], [1, 60, 3], [1, 1, 1])
         assert max(errors(layer, config, steps, lists)) < most
-    assert {name.split("_")[1] for name in kernels.launched} == {"bf16", "sparse"}
+    assert kernels.launched == {"prefill_bf16_bf16_d192_v128", kernel}
+
+
+def test_the_query_keeps_its_16_bits_and_its_two_parts_over_an_fp8_cache(model_of, monkeypatch):
+    queries = []
+
+    def recording(query, *rest, **options):
+        queries.append(query)
+        return mla_decode(query, *rest, **options)
+
+    options = {"block_size": 64, "kv_cache_dtype": "fp8"}
+    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA", **options) as config:
+        layer = layer_of(config)
+        monkeypatch.setattr(latent, "mla_decode", recording)
+        assert max(errors(layer, config, ([5, 70, 9], [1, 1, 1]))) < 4e-2
+    assert [[(x.dtype, x.shape[-1]) for x in query] for query in queries] == [
+        [(torch.bfloat16, 512), (torch.bfloat16, 64)]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernel"),
+    [("fp8", "sparse_e4m3_d576"), ("fp8_ds_mla", "gather_e4m3_scaled_d576_widen64")],
+)
+def test_many_heads_get_an_8_bit_query_unless_rows_have_scales(
+    model_of, monkeypatch, dtype, kernel
+):
+    monkeypatch.setitem(globals(), "HEADS", 32)
+    options = {"block_size": 64, "kv_cache_dtype": dtype, "hf_overrides": {"index_topk": TOP_K}}
+    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA_SPARSE", **options) as config:
+        lists = torch.empty(256, TOP_K, dtype=torch.int32)
+        layer = layer_of(config, use_sparse=True, topk_indices_buffer=lists)
+        assert max(errors(layer, config, ([5, 20, 9], [1, 1, 1]), lists)) < 6e-2
+    assert f"mla_{kernel}" in kernels.launched
+
+
+def test_a_block_of_drafts_may_see_all_of_itself(model_of):
+    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA", block_size=64) as config:
+        layer = layer_of(config, non_causal_multi_token_decode=True)
+        assert max(errors(layer, config, ([4, 4, 4], [3, 3, 3]), causal=False)) < 8e-3
+    assert kernels.launched == {"mla_dense_bf16_d576"}
 
 
 def test_prefill_divides_a_fused_fp8_output_by_its_scale(model_of):
