@@ -16,8 +16,10 @@ from cubin_dispatch._ops.input_scales import describe_input_scales
 from cubin_dispatch._ops.signature import Arguments, Operation
 
 
-def _describe_draft_mask(mask: Operand, tokens: int, q_len: int) -> Operand:
+def describe_draft_mask(call: AttentionCall, tokens: int, q_len: int) -> Operand | None:
     """[tokens, words], from that or from [requests, q_len, words]."""
+    if (mask := call.optional("draft_mask", BIT_DTYPES)) is None:
+        return None
     words = 2 * -(-q_len // 32)
     if len(mask.shape) == 3:
         requests = larger(mask.shape[0], tokens // q_len)
@@ -25,6 +27,12 @@ def _describe_draft_mask(mask: Operand, tokens: int, q_len: int) -> Operand:
         mask = fold_leading_axes(mask)
     rows = larger(mask.shape[0] if mask.shape else 0, tokens)
     require_shape(mask, (rows, words), "a bit for each pair of draft tokens")
+    one_of(call.name("causal"), call.given.causal, (False, True))
+    if not call.given.causal:
+        raise InvalidArgumentError(
+            f"{mask.name} says which draft tokens each one sees, and so does "
+            f"{call.name('causal')}=False. Leave one out."
+        )
     return mask
 
 
@@ -33,14 +41,7 @@ def describe_decode(given: Arguments) -> AttentionProblem:
     query = call.operand("query", FLOAT_DTYPES, "tokens, heads, head_dim")
     key, value = call.paged_cache(query)
     batch_size, q_len, q_offsets = call.requests(query, given.q_len)
-    if (draft_mask := call.optional("draft_mask", BIT_DTYPES)) is not None:
-        draft_mask = _describe_draft_mask(draft_mask, query.shape[0], q_len)
-        one_of(call.name("causal"), given.causal, (False, True))
-        if not given.causal:
-            raise InvalidArgumentError(
-                f"{draft_mask.name} says which draft tokens each one sees, and so does "
-                f"{call.name('causal')}=False. Leave one out."
-            )
+    draft_mask = describe_draft_mask(call, query.shape[0], q_len)
     one_of("shared_prefixes", given.shared_prefixes, (False, True))
     return call.problem(
         Phase.DECODE,

@@ -43,13 +43,13 @@ def _open(given: Arguments) -> Call:
 
 def _checked(call: Call, problem: AttentionProblem) -> AttentionProblem:
     planned = call.given
-    query, key, value = problem.query, problem.key, problem.value
+    query, rotary, key, value = problem.query, problem.query_rotary, problem.key, problem.value
     layout = "" if problem.phase == Phase.MLA else f" under kv_layout={planned.kv_layout!r}"
     for field, operand, found, reading in (
         ("num_qo_heads", query, query.shape[1], ""),
         ("page_size", key, planned.page_size and key.shape[2], layout),
         ("num_kv_heads", key, key.shape[1], layout),
-        ("head_dim_qk", query, query.shape[2], ""),
+        ("head_dim_qk", query, query.shape[2] + (rotary.width if rotary else 0), ""),
         ("head_dim_vo", value, value.width, ""),
     ):
         if found != (wanted := getattr(planned, field)):

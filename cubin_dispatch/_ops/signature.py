@@ -83,6 +83,8 @@ class Arguments:
     query: Any = None
     key: Any = None
     value: Any = None  # `...`: `key` is the whole cache
+    query_rotary: Any = None  # MLA's. `query` or `key` then has only the latent columns
+    key_rotary: Any = None
     out: Any = None
     lse: Any = None
     workspace: Any = None

@@ -1,12 +1,13 @@
-"""MLA's kernels read whole rows: the latent columns, then the rotary ones. Callers pass parts."""
+"""MLA's rows, as operands: whole rows and None, or their latent and their rotary columns."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
+from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._ops.checks import require_tensor
+from cubin_dispatch._ops.mla import may_stay_apart
 
 
 def _whole_or_parts(names: tuple[str, str, str], given: Any, *parts: Any) -> tuple[Any, Any]:
@@ -45,30 +46,29 @@ def _joined_view(latent: Tensor, rotary: Tensor) -> Tensor | None:
     return latent.as_strided(shape, strides) if adjoin else None
 
 
-def query_rows(query: Any, q_nope: Any, q_pe: Any) -> Any:
-    """Parts that lie apart are copied together."""
+def query_rows(query: Any, q_nope: Any, q_pe: Any, needs_whole: bool) -> tuple[Any, Any]:
+    """Parts that lie apart are copied together, unless the kernels can read them as they are."""
     latent, rotary = _whole_or_parts(("query", "q_nope", "q_pe"), query, q_nope, q_pe)
     if rotary is None:
-        return latent
-    view = None if torch.compiler.is_dynamo_compiling() else _joined_view(latent, rotary)
-    return torch.cat((latent, rotary), -1) if view is None else view
+        return latent, None
+    if not torch.compiler.is_dynamo_compiling():
+        if (view := _joined_view(latent, rotary)) is not None:
+            return view, None
+        if not needs_whole and may_stay_apart(latent, rotary):
+            return latent, rotary
+    return torch.cat((latent, rotary), -1), None
 
 
-def _adjoining_cache(latent: Tensor, rotary: Tensor) -> Tensor:
-    if (view := _joined_view(latent, rotary)) is None:
-        raise UnsupportedProblemError(
-            "ckv_cache and kpe_cache lie apart, but MLA kernels read both from one row, and a "
-            "cache is never copied. Allocate one [pages, page_size, head_dim_ckv + head_dim_kpe] "
-            "tensor, and pass it as kv_cache, or pass the two slices of its last axis."
-        )
-    return view
+def _joined_if_adjoining(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor | None]:
+    return (latent, rotary) if (view := _joined_view(latent, rotary)) is None else (view, None)
 
 
-def cache_rows(kv_cache: Any, ckv_cache: Any, kpe_cache: Any) -> Any:
+def cache_rows(kv_cache: Any, ckv_cache: Any, kpe_cache: Any) -> tuple[Any, Any]:
+    """Whole rows load faster, and are all that Blackwell reads."""
     names = ("kv_cache", "ckv_cache", "kpe_cache")
     latent, rotary = _whole_or_parts(names, kv_cache, ckv_cache, kpe_cache)
     if rotary is None:
-        return latent
+        return latent, None
     if torch.compiler.is_dynamo_compiling():  # a graph knows no addresses, so this breaks it
-        return torch.compiler.disable(_adjoining_cache)(latent, rotary)  # type: ignore[no-untyped-call]
-    return _adjoining_cache(latent, rotary)
+        return torch.compiler.disable(_joined_if_adjoining)(latent, rotary)  # type: ignore[no-untyped-call, no-any-return]
+    return _joined_if_adjoining(latent, rotary)

@@ -26,7 +26,6 @@ _FEATURES = {
     "use_fp16_softmax": (False, _VARIANT),
     "uses_spcompress": (False, _VARIANT),
     "cute_dsl_impl": ("auto", _VARIANT),
-    "kv_scale_format": ("auto", "Caches with inline scales are not read. Pass bf16 or e4m3 rows"),
     "enable_dcp": (False, _PARALLEL),
     "enable_block_sparse_attention": (False, _SPARSE),
     "sparse_top_k": (0, _SPARSE),

@@ -23,6 +23,7 @@ class Needs(NamedTuple):
 
     dense_page_table: bool = False  # rather than one flat list with offsets
     max_kv_len: bool = False  # without it, kernels are chosen for all that the table can hold
+    plain_mla: bool = False  # causal, over whole rows, with a query of the cache's dtype
 
 
 class Family(NamedTuple):
@@ -40,7 +41,7 @@ class Family(NamedTuple):
 # Best first.
 FAMILIES = [
     Family("hopper-fmha", (90,), "cubin_dispatch.selectors._hopper"),
-    Family("trtllm-fmha", (100, 103), "cubin_dispatch.selectors._trtllm", Needs(True, True)),
+    Family("trtllm-fmha", (100, 103), "cubin_dispatch.selectors._trtllm", Needs(True, True, True)),
 ]
 
 

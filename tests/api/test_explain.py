@@ -56,8 +56,8 @@ def test_a_model_that_lacks_a_kernel_gets_no_lock(config, tmp_path):
 
 
 def test_each_remedy_works():
-    result = explain("sm_90", phase="mla", kv_dtype="e4m3")
-    assert not result and result.remedies[0]["dtype"] == "e4m3"
+    result = explain("sm_90", phase="mla", dtype="e4m3", kv_dtype="bf16")
+    assert not result and result.remedies
     assert all(explain("sm_90", phase="mla", **remedy) for remedy in result.remedies)
 
 

@@ -162,8 +162,8 @@ def test_the_parts_of_a_cache_are_checked_outside_a_compiled_graph(launches):
     run = compiled(case.planned().run, fullgraph=False)
     run(*case.parts)
     assert launches[0].tensor_maps["k_map"]["address"] == case.cache.data_ptr()
-    with pytest.raises(ValueError, match="lie apart"):
-        run(*case.parts[:3], case.cache.clone()[..., 512:])
+    run(*case.parts[:3], apart := case.cache.clone()[..., 512:])
+    assert launches[1].params.k_rotary == apart.data_ptr()
 
 
 @pytest.mark.usefixtures("trtllm_bundle")

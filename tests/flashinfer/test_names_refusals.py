@@ -79,7 +79,6 @@ def test_xqa(given, words):
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"causal": False}, "causal=False.*each token a request"),
         ({"causal": None}, "causal"),
         ({"sm_scale": None}, "sm_scale"),
         ({"num_heads": None}, "num_heads"),
@@ -100,10 +99,8 @@ def test_an_mla_plan(given, words):
 @pytest.mark.parametrize(
     ("made", "planned", "given", "words"),
     [
-        ({"page_size": 1}, {}, {}, "page size of 1 .* from 16 up"),
-        ({"dtype": FP16}, {}, {}, "both to be bf16"),
-        ({"kv_dtype": E4M3}, {}, {}, "both e4m3"),
-        ({"latent_dim": 128}, {}, {}, "576 and 512"),
+        ({"dtype": FP16, "kv_dtype": torch.bfloat16}, {}, {}, "same dtype or of e4m3"),
+        ({"latent_dim": 128}, {}, {}, "512 or 256"),
         ({}, {"output_dtype": FP16}, {}, "output_dtype"),
         ({}, {}, {"kv_len": ints(70, 9, 33)}, "kv_len .* to plan"),
         ({}, {}, {"page_table": ints([0], [1], [2])}, "page_table .* to plan"),
@@ -127,18 +124,6 @@ def test_an_mla_run(made, planned, given, words):
     wrapper = case.planned(**planned)
     with refused(words):
         case.results(wrapper, **given)
-
-
-def test_the_parts_of_an_mla_cache_must_be_of_one_tensor():
-    case = Latent(REQUESTS, device="cpu")
-    wrapper, (*query, latent, rotary) = case.planned(), case.parts
-    for parts in (
-        (latent.contiguous(), rotary.contiguous()),
-        (latent, case.cache.clone()[..., 512:]),  # another layer's, with the same strides
-        (case.cache[..., 64:], case.cache[..., :64]),
-    ):
-        with refused("ckv_cache and kpe_cache lie apart.*Allocate one"):
-            wrapper.run(*query, *parts)
 
 
 def test_an_mla_plan_that_a_captured_launch_could_not_follow():

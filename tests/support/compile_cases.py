@@ -151,6 +151,12 @@ def mla(device):
 
 
 @listed
+def mla_in_parts(device):
+    case = MlaCase(LENS, scaled=True, apart=["query"], page_size=1, device=device)
+    return partial(cubin_dispatch.mla_decode, *case.args, softmax_scale=SCALE), case.compare
+
+
+@listed
 def sparse_mla(device):
     case = SparseMlaCase(LENS, 64, device=device)
     call = partial(cubin_dispatch.mla_decode, *case.args, softmax_scale=SCALE, top_k=64)

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import cubin_dispatch
-from cubin_dispatch._core.problem import MergeProblem, Operand, WriteProblem
+from cubin_dispatch._core.problem import DType, MergeProblem, Operand, WriteProblem
 from cubin_dispatch._core.sizes import Trace
+from cubin_dispatch._ops.checks import TORCH_DTYPES
 from cubin_dispatch._ops.reference import attend, gather_tokens
 from cubin_dispatch._ops.signature import Arguments
 from cubin_dispatch._torch import dispatch, entry
@@ -21,7 +22,7 @@ from cubin_dispatch._torch.compile import ops
 from cubin_dispatch._torch.guards import with_layouts
 from tests.support import emulated_writes
 
-_HEADS = ("query", "key", "value", "out")
+_HEADS = ("query", "query_rotary", "key", "key_rotary", "value", "out")
 
 
 def lse_unit(problem):
@@ -41,6 +42,24 @@ class _Launch:
         start = tensor.storage_offset() + operand.offset_bytes // operand.dtype.itemsize
         return tensor.as_strided(operand.shape, operand.strides, start)
 
+    def rows(self, operand):
+        """Like `read`, but with MLA's rotary part, and with the scales of an fp8_ds_mla row."""
+        problem = self.problem
+        rotary = {id(problem.query): problem.query_rotary, id(problem.key): problem.key_rotary}
+        if problem.latent_scales is None or operand is problem.query:
+            parts = [self.read(x) for x in (operand, rotary.get(id(operand))) if x]
+            return torch.cat([x.double() for x in parts], -1) if parts[1:] else parts[0]
+
+        def values(part):
+            shape = (*part.shape[:-1], part.shape[-1] * part.dtype.itemsize)
+            raw = part._replace(
+                dtype=DType.UINT8, shape=shape, strides=(*part.stride_bytes[:-1], 1)
+            )
+            return self.read(raw).contiguous().view(TORCH_DTYPES[part.dtype]).double()
+
+        latent = values(operand) * values(problem.latent_scales).repeat_interleave(128, -1)
+        return torch.cat((latent, *map(values, filter(None, [rotary.get(id(operand))]))), -1)
+
     def factor(self, scale):
         if scale is None or scale.source is None:
             return 1.0 if scale is None else scale.factor
@@ -54,7 +73,7 @@ class _Launch:
         return slice(*self.read(offsets)[request : request + 2].tolist())
 
     def tokens(self, pool, request, q_len):
-        problem, pages = self.problem, self.read(pool).transpose(1, 2)
+        problem, pages = self.problem, self.rows(pool).transpose(1, 2)
         if problem.page_table is None:
             tokens = pages[0, self.span(problem.kv_offsets, request, slice(None))].double()
         else:
@@ -92,7 +111,7 @@ class _Launch:
             self.read(problem.lse)[rows] = lse * lse_unit(problem)
 
     def attend(self, request, rows):
-        problem, q = self.problem, self.read(self.problem.query)[rows].double()
+        problem, q = self.problem, self.rows(self.problem.query)[rows].double()
         assert len(q) <= problem.max_q_len
         k, v = (self.tokens(pool, request, len(q)) for pool in (problem.key, problem.value))
         scales = map(self.factor, problem.input_scales)
@@ -113,12 +132,12 @@ class _Launch:
 
     def attend_listed(self, token):
         problem, rows = self.problem, slice(token, token + 1)
-        pool = self.read(problem.key).flatten(0, 2)[:, None, None]
+        pool = self.rows(problem.key).flatten(0, 2)[:, None, None]
         listed = self.read(problem.sparse_rows)[token]
         if problem.top_k_lens:
             listed = listed[: self.read(problem.top_k_lens)[token]]
         keys = gather_tokens(pool, listed[listed >= 0], len(listed))
-        self.write(rows, self.read(problem.query)[rows], keys, keys[..., : problem.value.width])
+        self.write(rows, self.rows(problem.query)[rows], keys, keys[..., : problem.value.width])
 
     def merge(self):
         problem = self.problem

@@ -114,6 +114,20 @@ def sparse_mla(model, step, new):
     return _mla(model, step, new, new.ints(step.batch * step.q_len, 256), top_k=256)
 
 
+def mla_in_parts(model, step, new):
+    """Half of the models have fp8_ds_mla rows, whose kernel changes with `q_len`."""
+    rows = (step.batch, step.q_len, min(model.heads, 128))
+    cache = (
+        new.new(step.pages, 3, 656, dtype=torch.uint8)
+        if model.has_lse
+        else new.new(step.pages, 64, 576)
+    )
+    return cubin_dispatch.mla_decode(
+        (new.new(*rows, 512), new.new(*rows, 64)), cache, *new.pages(), softmax_scale=0.1,
+        batch_invariant=model.batch_invariant, **new.results(*rows, 512),
+    )  # fmt: skip
+
+
 def trtllm_decode(model, step, new):
     query = new.rows(step.batch * step.q_len)
     return flashinfer.decode.trtllm_batch_decode_with_kv_cache(
@@ -168,7 +182,7 @@ def append(model, step, new):
 
 ENTRY_POINTS = (
     decode, prefill, ragged, mla, sparse_mla, trtllm_decode, trtllm_context, trtllm_mla, fmha_v2,
-    single, merge, append,
+    single, merge, append, mla_in_parts,
 )  # fmt: skip
 
 

@@ -44,8 +44,8 @@ class Latent(MlaCase):
 
     def model_arguments(self):
         return {
-            "num_heads": self.query.shape[1], "head_dim_ckv": self.latent_dim, "head_dim_kpe": 64,
-            "page_size": self.cache.shape[1], "causal": True, "sm_scale": SCALE,
+            "num_heads": self.query.shape[1], "head_dim_ckv": self.latent_dim, "causal": True,
+            "head_dim_kpe": self.rotary_dim, "page_size": self.cache.shape[1], "sm_scale": SCALE,
             "q_data_type": self.query.dtype, "kv_data_type": self.cache.dtype,
         }  # fmt: skip
 
@@ -61,7 +61,7 @@ class Latent(MlaCase):
     @property
     def parts(self):
         """q_nope, q_pe, ckv_cache and kpe_cache, as slices."""
-        widths = (self.latent_dim, 64)
+        widths = (self.latent_dim, self.rotary_dim)
         return (*self.query.split(widths, -1), *self.cache.split(widths, -1))
 
     def results(self, wrapper, **options):

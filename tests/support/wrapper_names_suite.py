@@ -146,6 +146,25 @@ def test_the_mla_wrapper_takes_each_form_of_tensors(device):
     case.compare(*case.results(wrapper, query=apart, kv_cache=parts[2:]))
     case.compare(*case.results(wrapper, query=(parts[:2], case.query)))
     case.compare(*case.results(wrapper, kv_cache=(case.cache, parts[2:])))
+    case.compare(wrapper.run(*(x.clone() for x in parts)))
+    off_by_one = torch.cat((parts[1][..., :1], parts[1]), -1)[..., 1:]  # which must be copied
+    case.compare(wrapper.run(apart[0], off_by_one, *parts[2:]))
+
+
+@pytest.mark.parametrize("page_size", [1, 5, 48])
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [(torch.float16, None), (BF16, E4M3)], ids=str)
+def test_the_mla_wrapper_without_causality_over_caches_that_lie_apart(
+    device, dtype, kv_dtype, page_size
+):
+    case = Latent(DRAFTS, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype, device=device)
+    out, lse = case.planned(causal=False).run(*(x.clone() for x in case.parts), return_lse=True)
+    assert out.dtype == dtype
+    case.compare(out, lse, causal=False)
+
+
+def test_the_mla_wrapper_without_rotary_columns(device):
+    case = Latent(DRAFTS, rotary_dim=0, device=device)
+    case.compare(case.planned().run(*(x.clone() for x in case.parts)))
 
 
 @pytest.mark.parametrize(
@@ -169,11 +188,12 @@ def test_the_mla_wrappers_natural_lse(device):
     case.compare(out, lse / math.log(2))
 
 
-def test_a_captured_mla_run_follows_later_plans(device, capture):
-    first = Latent([(2, 200)] * 3, device=device)
-    wrapper, (out, lse) = first.planned(wrapper=first.graph_wrapper()), first.poisoned()
+@pytest.mark.parametrize("page_size", [64, 1])
+def test_a_captured_mla_run_follows_later_plans(device, capture, page_size):
+    first = Latent([(2, 200)] * 3, page_size=page_size, device=device)
+    wrapper, (out, lse) = first.planned(wrapper=first.graph_wrapper(640)), first.poisoned()
     replay = capture(lambda: wrapper.run(*first.parts, out, lse))
-    case = Latent([(1, 450), (0, 0), (2, 17)], device=device, seed=1)
+    case = Latent([(1, 450), (0, 0), (2, 17)], page_size=page_size, device=device, seed=1)
     case.planned(wrapper=wrapper)
     first.query[:3] = case.query
     first.cache.fill_(math.nan)[: len(case.cache)] = case.cache

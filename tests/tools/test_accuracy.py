@@ -46,7 +46,7 @@ def test_a_run_fills_every_table_of_the_page(saved_run, tmp_path):
     report.main([str(saved_run), "--page", str(page)])
     text = page.read_text()
     assert "`a/model`, with 2 layers, on 40 tokens, measured on one emulator" in text
-    assert text.count("| Prefill | e4m3 | e4m3 | ") == 3 and text.count("| Sparse MLA | bf16") == 2
+    assert text.count("| Prefill | e4m3 | e4m3 | ") == 3 and text.count("| Sparse MLA | bf16") == 4
     assert "| 30 keys | 70 keys |" in text and "| Sink of 14 |" in text
 
 

@@ -55,8 +55,9 @@ def test_a_tensor_map_that_ctypes_misplaces_fails_the_build():
 @pytest.mark.parametrize("phase", PARAMS)
 def test_a_kernel_reads_every_field_of_its_params(phase):
     name = phase.name.lower()
-    main = f"any_arch/{name}.cu" if name == "write_cache" else f"hopper/{name}/kernel.cu"
-    text = "".join(build.sources_of(main).values())
+    mains = [*build.KERNELS.glob(f"hopper/{name}/*.cu"), *build.KERNELS.glob(f"any_arch/{name}.cu")]
+    sources = (build.sources_of(str(main.relative_to(build.KERNELS))) for main in mains)
+    text = "".join("".join(each.values()) for each in sources)
     text = text.replace("x##", "k") + text.replace("x##", "v")  # a macro reads K's and V's
     read = set(re.findall(r"\bp\.(\w+)", text))
     assert not {name for name, _ in PARAMS[phase]._fields_ if "padding" not in name} - read

@@ -43,7 +43,7 @@ def prefill(name: str, q_lens: Lengths, cached: int = 0, **fields: Any) -> Workl
 def mla(name: str, kv_lens: Lengths, num_heads: int, q_len: int = 1, **fields: Any) -> Workload:
     """A layer of DeepSeek-V3."""
     latent = {"num_kv_heads": 1, "head_dim": 576, "head_dim_v": 512, "page_size": 64}
-    return Workload(name, "mla", even(len(kv_lens), q_len), kv_lens, num_heads, **latent, **fields)
+    return Workload(name, "mla", even(len(kv_lens), q_len), kv_lens, num_heads, **latent | fields)
 
 
 def step(name: str, decodes: Lengths, *chunks: tuple[int, int], **fields: Any) -> Workload:
@@ -62,6 +62,7 @@ def _width(head_dim: int) -> dict[str, int]:
 
 _WIDE = {**_heads(32, 4), **_width(512)}  # a global layer of Gemma 4
 _FP8 = {"q_dtype": E4M3, "kv_dtype": E4M3}
+_SCALED_TOP_2K = {"kv_dtype": E4M3, "scaled_rows": True, "top_k": 2048}
 _SKEWED = log_normal(64, median=2000, longest=32768)
 _LONG = even(1, 16384)
 _CHUNKS = {"q_lens": even(2, 2048), "cached": 14336}
@@ -131,6 +132,12 @@ EXTRA = (
     mla("extra-mla-fp8-h128-64x4k", even(64, 4096), 128, **_FP8),
     mla("extra-mla-top2k-h128-128x8k", even(128, 8192), 128, top_k=2048),
     mla("extra-mla-fp8-top2k-h128-128x8k", even(128, 8192), 128, top_k=2048, **_FP8),
+    mla("extra-mla-fp8kv-h16-64x8k", even(64, 8192), 16, kv_dtype=E4M3),
+    mla("extra-mla-fp8kv-h128-64x4k", even(64, 4096), 128, kv_dtype=E4M3),
+    mla("extra-mla-ds-top2k-h16-128x8k", even(128, 8192), 16, **_SCALED_TOP_2K),
+    mla("extra-mla-ds-top2k-h128-128x8k", even(128, 8192), 128, **_SCALED_TOP_2K),
+    mla("extra-mla-page1-h16-64x8k", even(64, 8192), 16, page_size=1),
+    mla("extra-mla-page1-h128-64x4k", even(64, 4096), 128, page_size=1),
 )
 
 _TP8 = _heads(8, 1)

@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+from cubin_dispatch._core.problem import Phase
+from cubin_dispatch._ops.checks import TORCH_DTYPES
+from cubin_dispatch.selectors._hopper.mla_kernels import THIN_ROWS, MlaKind
+from tools.bundle.variants.mla import MLA_VARIANTS
 from tools.cases.errors import has_8_bit_logits
 from tools.cases.realistic import MEANS, NOISE, OUTLIERS, with_sink
 from tools.cases.spec import BF16, DTYPE_NAMES, E4M3, E5M2, FP16, PREFILL_DTYPES, ROTARY_DIM, Spec
@@ -30,14 +34,7 @@ PREFILL_CUBINS = {
     for q, kv in PREFILL_DTYPES
     for width, v_width in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512))
 }  # fmt: skip
-MLA_CUBINS = {
-    f"mla_{layout}{'_chunks' * invariant}_{DTYPE_NAMES[dtype]}_d{latent + ROTARY_DIM}": (
-        dtype, latent, layout == "sparse", invariant,
-    )
-    for layout, invariant, dtype, latent in product(
-        ("dense", "sparse"), (False, True), (BF16, E4M3), (256, 512)
-    )
-}  # fmt: skip
+MLA_CUBINS = {x.name: (x.kind,) for x in MLA_VARIANTS if x.phase == Phase.MLA}
 MERGE_CUBINS = {f"merge_{DTYPE_NAMES[dtype]}": dtype for dtype in (BF16, FP16)}
 
 _PAGE_SIZES = (1, 3, 8, 16, 16, 16, 24, 32, 64, 100, 128, 256)
@@ -200,23 +197,56 @@ def mla_spec(
     return Spec("mla", *lens, (dtype, dtype), widths=(latent + ROTARY_DIM, latent), **rest)
 
 
-def _mla(
-    dtype: torch.dtype, latent: int, sparse: bool, invariant: bool, style: str, random: Random
-) -> Spec:
+def mla_spec_for(kind: MlaKind, lens: tuple[list[int], list[int]], **rest: Any) -> Spec:
+    """With the usual query of that kernel."""
+    dtype = TORCH_DTYPES[kind.dtype]
+    options = {**rest.pop("options", {}), "batch_invariant": kind.fixed_chunks}
+    spec = mla_spec(dtype, kind.latent_dim, lens, options=options, **rest)
+    dtypes = (BF16 if kind.widens else dtype, dtype)
+    return replace(spec, dtypes=dtypes, has_scaled_rows=kind.has_scales)
+
+
+def _mla_keys(random: Random, kind: MlaKind, top_k: int) -> dict[str, Any]:
+    """Lists of rows, or pages, in a form that leads to that kernel."""
+    if not kind.gathers:
+        return {"page_size": random.choice((16, 32, 64, 128))}
+    lists = {"top_k": top_k, "has_top_k_lens": random.random() < 0.5}
+    if kind.only_sparse:
+        return {"page_size": random.choice((1, 64)), **lists}
+    apart = ("cache",) if not kind.has_scales and random.random() < 0.3 else ()
+    if random.random() < 0.5:
+        return {"page_size": 64 if apart else random.choice((1, 3, 8, 48)), "apart": apart}
+    sizes = (1, 24, 64) if apart or kind.widens else (24,)
+    return {"page_size": random.choice(sizes), "apart": apart, **lists}
+
+
+def _mla(kind: MlaKind, style: str, random: Random) -> Spec:
     heads, q_len = random.choice(((8, 3), (16, 1), (16, 4), (40, 2), (64, 1), (64, 2), (128, 1)))
     if style == "crowd":
         count, longest, top_k = random.randint(140, 280), 700, random.choice((64, 200, 512))
     else:
         count, longest, top_k = random.randint(2, 9), random.randint(7000, 20_000), 2048
-        if sparse and invariant:
-            heads = 16  # with more, 2,048 keys are a single chunk
+    keys = _mla_keys(random, kind, top_k)
+    if kind.tile_rows == THIN_ROWS:
+        heads, q_len = random.choice(((16, 1), (8, 2), (3, 5)))
+    elif kind.fixed_chunks and style == "long" and "top_k" in keys:
+        heads = 16  # with more, 2,048 keys are a single chunk
+    elif TORCH_DTYPES[kind.dtype] == E4M3 and not kind.fixed_chunks:
+        heads = max(heads, THIN_ROWS + 4)
     options = _some(random, out_scale=(0.5, 3.0), pdl=(False,))
-    spec = mla_spec(
-        dtype, latent, _requests(random, count, q_len, longest), heads=heads,
-        page_size=random.choice((1, 24, 64) if sparse else (16, 32, 64, 128)),
-        top_k=top_k if sparse else None, has_top_k_lens=sparse and random.random() < 0.5,
-        has_sinks=random.random() < 0.25, options={**options, "batch_invariant": invariant},
+    mask = random.choice((None, None, "tree", "none")) if "top_k" not in keys else None
+    spec = mla_spec_for(
+        kind, _requests(random, count, q_len, longest, with_empty=mask != "tree"), heads=heads,
+        has_sinks=random.random() < 0.25, mask="tree" if mask == "tree" else None,
+        options={**options, "causal": mask != "none"}, **keys,
     )  # fmt: skip
+    if kind.widens and not kind.has_scales:
+        queries = (BF16, FP16, E4M3) if kind.tile_rows == THIN_ROWS else (BF16, FP16)
+        spec = replace(spec, dtypes=(random.choice(queries), E4M3))
+    if not (spec.apart or kind.only_sparse) and random.random() < 0.25:
+        spec = replace(spec, widths=(kind.latent_dim, kind.latent_dim))
+    elif random.random() < 0.4:
+        spec = replace(spec, apart=(*spec.apart, "query"))
     return _varied(random, spec)
 
 

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from random import Random
+from typing import Any
 
 import torch
 
+from cubin_dispatch.selectors._hopper.mla_kernels import THIN_ROWS, MlaKind
 from tools.cases.requests import Requests
-from tools.cases.spec import BF16, E5M2, Spec
+from tools.cases.spec import BF16, E4M3, E5M2, FP16, Spec
 from tools.soak.cases import MergeSpec
 from tools.soak.recipes import (
     DECODE_CUBINS,
@@ -14,7 +16,7 @@ from tools.soak.recipes import (
     MLA_CUBINS,
     PREFILL_CUBINS,
     Dtypes,
-    mla_spec,
+    mla_spec_for,
 )
 
 # Decode and MLA share the keys among all SMs, and each must get more tiles than its ring holds.
@@ -40,16 +42,34 @@ def _prefill(dtypes: Dtypes, widths: tuple[int, int], masked: bool) -> Spec:
     return replace(spec, mask="bits", options={"causal": False}) if masked else spec
 
 
-def _mla(dtype: torch.dtype, latent: int, sparse: bool, invariant: bool) -> Spec:
-    if invariant:  # two chunks; 128 rows form a cluster
-        lens = ([1, 1] if sparse else [8, 8]), [2100, 70]
+def _mla(kind: MlaKind) -> Spec:
+    if kind.fixed_chunks:  # two chunks; 128 rows form a cluster
+        lens = ([1, 1] if kind.gathers else [8, 8]), [2100, 70]
     else:
-        kv_lens = [2048] * 13 + [1, 70] if sparse else _uneven(_SMS // 2 * 6 * 64)
+        kv_lens = [2048] * 13 + [1, 70] if kind.gathers else _uneven(_SMS // 2 * 6 * 64)
+        kv_lens *= 2 if kind.tile_rows == THIN_ROWS else 1
         lens = [1] * len(kv_lens), kv_lens
-    return mla_spec(
-        dtype, latent, lens, heads=16 if invariant else 128, top_k=2048 if sparse else None,
-        options={"batch_invariant": invariant},
-    )  # fmt: skip
+    heads = THIN_ROWS if kind.fixed_chunks or kind.tile_rows == THIN_ROWS else 128
+    keys = {"top_k": 2048, "page_size": 64 if kind.only_sparse else 24} if kind.gathers else {}
+    return mla_spec_for(kind, lens, heads=heads, **keys)
+
+
+def _other_mla_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
+    drafts = {"q_lens": [4, 1, 3], "kv_lens": [700, 64, 66], "top_k": None}
+    tree = {**drafts, "mask": "tree"}
+    apart = {**tree, "page_size": 3, "apart": ("query", "cache")}
+    paths: dict[tuple[str, str], dict[str, Any]] = {
+        ("dense_bf16_d576", "tree"): {**tree, "apart": ("query",)},
+        ("dense_e4m3_d576_widen64", "tree"): {**tree, "dtypes": (FP16, E4M3)},
+        ("dense_e4m3_d576_widen16", "no_rotary"): {"widths": (512, 512), "dtypes": (E4M3, E4M3)},
+        ("gather_bf16_d576", "apart"): apart,
+        ("gather_e4m3_d576_widen16", "apart"): {**apart, "heads": 4},
+        ("gather_e4m3_scaled_d576_widen64", "no_rotary"): {**drafts, "widths": (512, 512)},
+    }
+    return {
+        f"mla_{cubin}_{style}": replace(specs[f"mla_{cubin}"], **fields)
+        for (cubin, style), fields in paths.items()
+    }
 
 
 def _with_other_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
@@ -76,7 +96,7 @@ def _with_other_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
         prefill = specs[name := f"prefill_{dtypes}_d128_v128"]
         others[f"{name}_gathered"] = replace(prefill, page_size=3)
         others[f"{name}_crowd"] = replace(prefill, q_lens=crowd, kv_lens=crowd, page_size=None)
-    return specs | others | _steps(specs)
+    return specs | others | _other_mla_paths(specs) | _steps(specs)
 
 
 def _steps(specs: dict[str, Spec]) -> dict[str, Spec]:

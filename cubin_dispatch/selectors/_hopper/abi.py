@@ -165,9 +165,37 @@ class PrefillParams(ctypes.Structure):
 
 
 class MlaParams(ctypes.Structure):
-    """Also of the launch that merges fixed chunks."""
+    """Also of the launch that merges fixed chunks.
 
-    _fields_ = _laid_out(*_ATTENTION, *_SPLIT_KV, ("q_map", TensorMapBytes))
+    The fields that every kernel reads end up side by side, so that it misses few cache lines.
+    """
+
+    _fields_ = _laid_out(
+        # The kernels that widen K read the query through these, and the others through maps.
+        ("query", declared_as("const uint8_t*")),
+        ("q_rotary", declared_as("const uint8_t*")),
+        *((f"{x}_{axis}_bytes", c_int64) for x in ("q", "q_rotary") for axis in ("token", "head")),
+        ("draft_mask_token_stride", c_int64),
+        ("page_offsets", declared_as("const int32_t*")),
+        ("k_rotary", declared_as("const uint8_t*")),
+        ("k_rotary_page_bytes", c_int64),
+        ("k_rotary_token_bytes", c_int64),
+        *_ATTENTION,
+        *_SPLIT_KV,
+        ("q_map", TensorMapBytes),
+        ("q_rotary_map", TensorMapBytes),
+        ("has_q_rotary_map", c_int32),  # otherwise q_map has whole rows
+        ("query_spans_tokens", c_int32),  # the maps have all rows as one token's heads
+        ("out_dtype", _DTYPE),
+        ("draft_mask", declared_as("const uint16_t*")),
+        ("window_right", c_int32),
+        ("window_left", c_int32),
+        ("lists_rows", c_int32),  # the table has rows of the cache for each query token
+        ("tokens_per_page", c_int32),
+        ("page_reciprocal", c_uint32),
+        ("q_dtype", _DTYPE),
+        ("table_width", c_int32),
+    )
 
 
 class MergeParams(ctypes.Structure):

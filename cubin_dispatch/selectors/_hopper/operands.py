@@ -186,6 +186,10 @@ def lse_unit(problem: AttentionProblem | MergeProblem) -> float:
 def attention_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     """What every attention kernel takes from the call, whatever the tiling."""
     out = problem.out
+    page_size = smaller(larger(problem.tokens_per_page, 1), MAX_TOKENS)
+    page_log2 = (page_size - 1).bit_length()
+    window_left = MAX_TOKENS if problem.window_left is None else problem.window_left
+    window_right = MAX_TOKENS if problem.window_right is None else problem.window_right
     fields: dict[str, FieldValue] = {
         "out": Address.of(out, 2 * out.dtype.itemsize),
         "out_token_stride": out.strides[0],
@@ -197,7 +201,12 @@ def attention_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
         "num_q_tokens": problem.query.shape[0],
         "max_q_len": problem.max_q_len,
         "num_pages": smaller(problem.key.shape[0], problem.value.shape[0]),
-        "tokens_per_page_log2": _page_size_and_log2(problem)[1],
+        "tokens_per_page_log2": page_log2,
+        "out_dtype": problem.out.dtype,
+        "tokens_per_page": page_size,
+        "page_reciprocal": -(-(1 << 31 + page_log2) // page_size),
+        "window_left": min(window_left, MAX_TOKENS),
+        "window_right": 0 if problem.causal else min(window_right, MAX_TOKENS),
         "kv_capacity": kv_capacity(problem),
         **scale_fields("qk_scale", problem.qk_scale),
         **scale_fields("out_scale", problem.out_scale),
@@ -213,16 +222,8 @@ def attention_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     return fields
 
 
-def _page_size_and_log2(problem: AttentionProblem) -> tuple[int, int]:
-    page_size = smaller(larger(problem.tokens_per_page, 1), MAX_TOKENS)
-    return page_size, (page_size - 1).bit_length()
-
-
 def gqa_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     """Those, and what decode and prefill take as well."""
-    page_size, page_log2 = _page_size_and_log2(problem)
-    window_left = MAX_TOKENS if problem.window_left is None else problem.window_left
-    window_right = MAX_TOKENS if problem.window_right is None else problem.window_right
     v_page_bytes, v_head_bytes, v_token_bytes, _ = problem.value.stride_bytes
     fields: dict[str, FieldValue] = {
         **attention_fields(problem),
@@ -233,11 +234,6 @@ def gqa_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
         "v_token_bytes": v_token_bytes,
         "head_dim_qk": problem.key.shape[-1],
         "head_dim_v": problem.value.shape[-1],
-        "out_dtype": problem.out.dtype,
-        "tokens_per_page": page_size,
-        "page_reciprocal": -(-(1 << 31 + page_log2) // page_size),
-        "window_left": min(window_left, MAX_TOKENS),
-        "window_right": 0 if problem.causal else min(window_right, MAX_TOKENS),
         "alibi": int(problem.alibi),
         "soft_cap": problem.soft_cap or 0.0,
         **addresses(problem, "page_offsets", "alibi_slopes"),

@@ -39,6 +39,9 @@ def _check_features(problem: AttentionProblem) -> None:
         raise _refusal(f"{problem.sinks.name} in {problem.sinks.dtype}", "Make it float32")
     if not problem.causal and problem.phase == Phase.DECODE:
         raise _refusal(f"{problem.argument_name('causal')}=False in decode", "Call prefill instead")
+    if not problem.causal and problem.phase == Phase.MLA:
+        name = problem.argument_name("causal")
+        raise _refusal(f"{name}=False in MLA", "Make each query token a request of its own")
     if not problem.causal and problem.window_left is not None:
         raise _refusal("window_left without causal attention", "Pass one or the other")
     if problem.max_kv_len is not None and problem.max_kv_len >= 1 << 31:

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from cubin_dispatch._runtime.target import target_override
 from cubin_dispatch._torch import dispatch, entry
 from tests.support.emulator import Emulator
+from tools.cases.scaled_rows import pack_scaled_rows, unpack_scaled_rows
 
 launched = set()
 
@@ -24,7 +25,9 @@ def _run(signature, options, operands):
 def _store(rows, pool, slots, dtype, scale):
     """`pool` is [pages, page size, ...]. A slot of -1 is padding."""
     rows, slots = rows[: len(slots)][slots >= 0], slots[slots >= 0]
-    if dtype.startswith("fp8"):
+    if dtype == "fp8_ds_mla":
+        rows = pack_scaled_rows(rows)
+    elif dtype.startswith("fp8"):
         fp8 = torch.float8_e5m2 if dtype == "fp8_e5m2" else torch.float8_e4m3fn
         most = torch.finfo(fp8).max
         rows = (rows.float() / scale.view(-1, 1)).clamp(-most, most).to(fp8).view(pool.dtype)
@@ -47,6 +50,8 @@ def _gather_and_maybe_dequant_cache(
     requests, page_size = token_to_seq[:num_tokens].long(), src_cache.shape[1]
     positions = torch.arange(num_tokens) - cu_seq_lens[requests] + seq_starts[requests]
     rows = src_cache[block_table[requests, positions // page_size], positions % page_size]
+    if kv_cache_dtype == "fp8_ds_mla":
+        rows = unpack_scaled_rows(rows)
     dst[:num_tokens] = rows.float() * scale if kv_cache_dtype.startswith("fp8") else rows
 
 
@@ -55,6 +60,16 @@ def _cp_gather_cache(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_s
     _gather_and_maybe_dequant_cache(
         src_cache, dst, block_table, cu_seq_lens, requests, len(requests), "auto", 1, seq_starts
     )
+
+
+def _cp_gather_and_upconvert_fp8_kv_cache(
+    src_cache, dst, block_table, workspace_starts, batch_size, seq_starts
+):
+    requests = torch.arange(batch_size).repeat_interleave(workspace_starts[: batch_size + 1].diff())
+    _gather_and_maybe_dequant_cache(
+        src_cache, dst, block_table, workspace_starts, requests, len(requests), "fp8_ds_mla", 1,
+        seq_starts,
+    )  # fmt: skip
 
 
 def _gpt_oss_experts(runner, hidden_states, router_logits, **unused):
@@ -85,4 +100,5 @@ def install():
     _custom_ops.reshape_and_cache_flash = _reshape_and_cache_flash
     _custom_ops.concat_and_cache_mla = _concat_and_cache_mla
     _custom_ops.gather_and_maybe_dequant_cache = _gather_and_maybe_dequant_cache
+    _custom_ops.cp_gather_and_upconvert_fp8_kv_cache = _cp_gather_and_upconvert_fp8_kv_cache
     _custom_ops.cp_gather_cache = _cp_gather_cache

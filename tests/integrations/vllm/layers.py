@@ -39,7 +39,7 @@ class Requests:
     def __init__(self, layer, config, spec=None):
         self.layer, self.config, self.lens = layer, config, [0, 0, 0]
         self.spec = spec = spec or layer.get_kv_cache_config(config).spec
-        width = spec.head_size + spec.head_size_v
+        width = getattr(spec, "state_content_bytes", None) or spec.head_size + spec.head_size_v
         pool = torch.full((PAGES, 2, spec.block_size, spec.num_kv_heads, width), math.nan)
         if spec.dtype.itemsize == 1:
             pool = pool.to(torch.float8_e4m3fn).view(spec.dtype)

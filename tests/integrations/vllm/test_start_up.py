@@ -17,6 +17,7 @@ from tests.integrations.vllm.layers import configured
 
 DENSE, MLA, SPARSE = "CUBIN_DISPATCH", "CUBIN_DISPATCH_MLA", "CUBIN_DISPATCH_MLA_SPARSE"
 LATENT = {"head_size": 576, "use_mla": True}
+SCALED = {**LATENT, "use_sparse": True, "kv_cache_dtype": "fp8_ds_mla"}
 
 
 def output_of(program, **options):
@@ -94,6 +95,10 @@ def test_a_release_without_such_lists_starts_with_a_warning(monkeypatch, caplog)
         (DENSE, {"attn_type": "encoder_only", "has_sliding_window": True}),
         (DENSE, {"use_non_causal": True, "use_dcp": True, "use_kv_connector": True}),
         (MLA, {**LATENT, "kv_cache_dtype": "fp8_e4m3", "block_size": 256}),
+        (MLA, {**LATENT, "dtype": torch.float16, "use_non_causal": True}),
+        (MLA, {**LATENT, "head_size": 512}),
+        (SPARSE, SCALED),
+        (SPARSE, {**SCALED, "head_size": 512}),
     ],
 )
 def test_what_the_kernels_take_is_accepted(model_of, backend, asked):
@@ -113,12 +118,12 @@ def test_what_the_kernels_take_is_accepted(model_of, backend, asked):
         (DENSE, LATENT, f"needs --attention-backend {MLA}"),
         (MLA, {}, f"needs --attention-backend {DENSE}"),
         (MLA, {**LATENT, "use_sparse": True}, f"needs --attention-backend {SPARSE}"),
-        (MLA, {**LATENT, "dtype": torch.float16}, "fp16"),
-        (MLA, {**LATENT, "head_size": 512}, "512"),
+        (MLA, {**LATENT, "head_size": 544}, "544"),
+        (MLA, {**LATENT, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
         (MLA, {**LATENT, "kv_cache_dtype": "fp8_e5m2"}, "e5m2"),
         (MLA, {**LATENT, "use_batch_invariant": True}, "batch invariance"),
         (MLA, {**LATENT, "use_pcp": True}, "PCP"),
-        (SPARSE, {**LATENT, "use_sparse": True, "kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
+        (SPARSE, {**SCALED, "dtype": torch.float16}, "bf16 query"),
     ],
 )
 def test_anything_else_is_refused_by_name(model_of, backend, asked, named):

@@ -115,7 +115,8 @@ FEATURES = {
     "window_right": 3, "alibi_slopes": _tensor(8), "key_ranges": _tensor(4, 2),
     "softmax_stats": _tensor(4, 8, 2), "input_scales": (Scale(_tensor(1)), None, None),
     "kv_scales": (_tensor(1), _tensor(1)), "out_scales": object(), "sage": object(), "pdl": False,
-    "batch_invariant": True,
+    "batch_invariant": True, "query_rotary": _tensor(4, 8, 64, dtype=DType.BF16),
+    "key_rotary": _tensor(1, 1, 64, 64, dtype=DType.BF16), "latent_scales": _tensor(1, 1, 64, 4),
 }  # fmt: skip
 
 
@@ -136,6 +137,9 @@ def test_a_feature_changes_the_launch_or_is_refused_by_name(selector, feature, m
     (usual,), context = problems, (Device(90, 132), families_for(90)[0].open(90)._index)
     if feature == "window_right" and feature in selector.HONOURS:
         usual = usual._replace(causal=False)
+    if feature in ("key_rotary", "latent_scales") and feature in selector.HONOURS:
+        latent = usual.value._replace(dtype=DType.E4M3)
+        usual = usual._replace(key=latent, value=latent)
     if feature == "natural_log_lse":
         usual = usual._replace(lse=FEATURES["lse"])
     changed = usual._replace(**{feature: FEATURES[feature]})
