@@ -38,7 +38,20 @@ def draw_all(results: Results, folder: Path) -> None:
         figures = {kind: kind_figure(results, kind) for kind in KINDS if results.workloads(kind)}
         figures["headline"] = headline_figure(results)
         for name, figure in figures.items():
-            figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+            save(figure, folder / f"{name}.svg")
+
+
+def save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def draw_groups(axes: Axes, series: list[tuple[str, str, list[float]]]) -> None:
+    """Each series has a label, a colour, and the width of its bar in each group."""
+    height = GROUP_HEIGHT / max(len(series), 1)
+    for index, (label, color, widths) in enumerate(series):
+        shift = (index + 0.5) * height - GROUP_HEIGHT / 2
+        slots = [slot + shift for slot in range(len(widths))]
+        axes.barh(slots, widths, height, color=color, label=label)
 
 
 def _measure(
@@ -72,11 +85,7 @@ def kind_figure(results: Results, kind: str) -> Figure:
         for label, color, rows in candidates
         if any(widths := [(row and value_of(row)) or 0 for row in rows])
     ]
-    for index, (label, color, widths) in enumerate(series):
-        height = GROUP_HEIGHT / len(series)
-        shift = (index + 0.5) * height - GROUP_HEIGHT / 2
-        slots = [slot + shift for slot in range(len(workloads))]
-        axes.barh(slots, widths, height, color=color, label=label)
+    draw_groups(axes, series)
     if limit:
         axes.axvline(limit, color=MUTED, ls="--", lw=1, label=limit_label)
 
@@ -142,8 +151,12 @@ def _draw_speedups(axes: Axes, results: Results, kind: str) -> None:
 
 
 def _label_rows(axes: Axes, workloads: list[str]) -> None:
-    axes.set_yticks(range(len(workloads)), [name.partition("-")[2] for name in workloads])
-    axes.set_ylim(len(workloads) - 0.4, -0.6)
+    label_rows(axes, [name.partition("-")[2] for name in workloads])
+
+
+def label_rows(axes: Axes, labels: list[str]) -> None:
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(axis="x")
 
 

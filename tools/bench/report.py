@@ -15,7 +15,13 @@ from tools.bench import tables
 from tools.bench.results import Results
 
 PAGES = ("docs/performance.md", "README.md")
-MARKED_SECTION = re.compile(r"<!-- bench:([\w-]+) -->.*?<!-- /bench:\1 -->", re.DOTALL)
+
+
+def _marked_section(tool: str) -> re.Pattern[str]:
+    return re.compile(rf"<!-- {tool}:([\w-]+) -->.*?<!-- /{tool}:\1 -->", re.DOTALL)
+
+
+MARKED_SECTION = _marked_section("bench")
 
 
 class ReportError(Exception):
@@ -34,13 +40,16 @@ def fill_page(page: str, sections: dict[str, str]) -> str:
             f"the run has no figures for {', '.join(missing)}; it fills {', '.join(sections)}. "
             "A whole run is `python -m tools.bench --json FILE`."
         )
+    return replace_sections(page, {name: sections[name] for name in names}, "bench")
 
+
+def replace_sections(page: str, sections: dict[str, str], tool: str) -> str:
     def filled(match: re.Match[str]) -> str:
-        if (name := match[1]) not in names:
+        if (name := match[1]) not in sections:
             return match[0]
-        return f"<!-- bench:{name} -->\n\n{sections[name]}\n\n<!-- /bench:{name} -->"
+        return f"<!-- {tool}:{name} -->\n\n{sections[name]}\n\n<!-- /{tool}:{name} -->"
 
-    return MARKED_SECTION.sub(filled, page)
+    return _marked_section(tool).sub(filled, page)
 
 
 def publish(
