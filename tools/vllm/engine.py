@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -17,23 +17,36 @@ import requests
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _START_SECONDS = 600
 
-# For dense models, and for MLA.
-BACKENDS = {
-    "ours": ("CUBIN_DISPATCH", "CUBIN_DISPATCH_MLA"),
-    "default": (None, None),
-    "triton": ("TRITON_ATTN", "TRITON_MLA"),
+_KINDS = {"deepseek_v3": "mla", "deepseek_v32": "sparse"}
+BACKENDS: dict[str, dict[str, str | None]] = {
+    "ours": {
+        "dense": "CUBIN_DISPATCH",
+        "mla": "CUBIN_DISPATCH_MLA",
+        "sparse": "CUBIN_DISPATCH_MLA_SPARSE",
+    },
+    "default": {"dense": None, "mla": None, "sparse": None},
+    "triton": {"dense": "TRITON_ATTN", "mla": "TRITON_MLA"},
 }
 
 
-def arguments(backend: str, is_mla: bool = False) -> dict[str, Any]:
-    name = BACKENDS[backend][is_mla]
+def takes(backend: str, model_type: str) -> bool:
+    return _KINDS.get(model_type, "dense") in BACKENDS[backend]
+
+
+def arguments(backend: str, model_type: str) -> dict[str, Any]:
+    name = BACKENDS[backend][_KINDS.get(model_type, "dense")]
     chosen = {} if name is None else {"attention_backend": name}
     return {"skip_tokenizer_init": True, "dtype": "bfloat16", **chosen}
 
 
-def processes(count: int) -> ProcessPoolExecutor:
-    """A new one for each job, since an engine leaves much behind."""
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """An engine leaves much behind, and one that crashes must not take the others with it."""
+    with new_process() as process:
+        return process.submit(function, *args).result()
 
 
 def start(model: str, **options: Any) -> Any:
@@ -41,6 +54,23 @@ def start(model: str, **options: Any) -> Any:
     from vllm import LLM
 
     return LLM(model, **options)
+
+
+def describe(worker: Any) -> dict[str, str]:
+    """What vLLM settled on, since it falls back to other back ends and graphs by itself."""
+    import torch
+    import vllm
+
+    config = worker.vllm_config.compilation_config
+    layers = [x for x in config.static_forward_context.values() if hasattr(x, "impl")]
+    return {
+        "backend": ", ".join(sorted({layer.get_attn_backend().get_name() for layer in layers})),
+        "graphs": config.cudagraph_mode.name,
+        "compilation": config.mode.name,
+        "device": vllm.platforms.current_platform.get_device_name(),
+        "vllm": vllm.__version__,
+        "torch": str(torch.__version__),
+    }
 
 
 def _flag(name: str, value: Any) -> str:
