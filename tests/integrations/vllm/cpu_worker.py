@@ -14,5 +14,14 @@ class Worker(CPUWorker):
         kernels.install()
         super().__init__(*args, **kwargs)
 
+    def discard(self, tags):
+        """The CPU's memory stays."""
+
+    def wake_up(self, tags=None):
+        """Nothing was given up."""
+
+    def let_the_next_start(self):
+        """The speed tool's own worker has this."""
+
     def _maybe_get_memory_pool_context(self, tag):
         return contextlib.nullcontext()
