@@ -128,7 +128,7 @@ def summary_table(results: Results) -> str:
         f"This is our speedup over the fastest peer on each workload, in one run on one "
         f"{results.device}. The peers were {names}."
     )
-    return f"{caption}\n\n" + _markdown(["", "Workloads compared", "Geometric mean", "Range"], rows)
+    return f"{caption}\n\n" + markdown(["", "Workloads compared", "Geometric mean", "Range"], rows)
 
 
 def speed_table(results: Results, group: str) -> str:
@@ -165,7 +165,7 @@ def speed_table(results: Results, group: str) -> str:
         }
         if any(means.values()):
             rows.append([label, *(means.get(header, "") for header in list(columns)[1:])])
-    return _markdown(list(columns), rows)
+    return markdown(list(columns), rows)
 
 
 def invariant_steps_table(results: Results) -> str:
@@ -184,7 +184,7 @@ def invariant_steps_table(results: Results) -> str:
             mean = f"{statistics.geometric_mean(speedups.values()):.2f}x" if is_whole else ""
             count = f"{len(speedups)} of {len(workloads)}"
             rows.append([title, count, mean, f"{speedups[lowest]:.2f}x, on `{lowest}`"])
-    table = _markdown(["", "Steps compared", "Geometric mean", "Lowest"], rows)
+    table = markdown(["", "Steps compared", "Geometric mean", "Lowest"], rows)
     caption = "This is our speedup with `batch_invariant=True` over FA3 without splits."
     return table and f"{caption}\n\n{table}"
 
@@ -199,7 +199,7 @@ def cost_table(results: Results, variant: str, label: str) -> str:
         elif other := _time(results.find(workload, variant)):
             cost = "" if ratio is None else f"{ratio - 1:+.0%}"
             rows.append([f"`{workload}`", _time(results.find(workload)), other, cost])
-    table = _markdown(["Workload", "Default (µs)", f"{label} (µs)", "Cost"], rows)
+    table = markdown(["Workload", "Default (µs)", f"{label} (µs)", "Cost"], rows)
     if not small:
         return table
     return (
@@ -219,7 +219,7 @@ def steps_table(results: Results) -> str:
         [label, *(_host_time(results, workload, name) for name in STEP_COLUMNS)]
         for workload, label in STEP_LABELS.items()
     ]
-    return _markdown(["Eager call", *STEP_COLUMNS.values()], [row for row in rows if any(row[1:])])
+    return markdown(["Eager call", *STEP_COLUMNS.values()], [row for row in rows if any(row[1:])])
 
 
 def host_table(results: Results) -> str:
@@ -234,7 +234,7 @@ def host_table(results: Results) -> str:
                     if peer.microseconds
                 ]
                 rows.append([label, time, "; ".join(theirs)])
-    text = _markdown(["Eager call", "Host time (µs)", "Peers (µs)"], rows)
+    text = markdown(["Eager call", "Host time (µs)", "Peers (µs)"], rows)
     if first := results.find("first-result").microseconds:
         text += (
             "\n\nWith torch and CUDA already up, the first result comes "
@@ -258,7 +258,7 @@ def _number(value: float | None, style: str) -> str:
     return "" if value is None else style.format(value)
 
 
-def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return ""
     alignment = ["---", *["--:"] * (len(header) - 1)]
