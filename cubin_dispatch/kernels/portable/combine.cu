@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     KERNEL_NAME(const __grid_constant__ Params p) {
   Cursor cursor;
   cursor.start(published_split_tiles(p));
-  if (cursor.split_tiles == kUncut) return;
+  if (p.batch_size > 32 && cursor.split_tiles == kUncut) return;  // else the loads overlap
   const auto count = [&](const Job& job, uint32_t splits) {
     return splits > 1 ? job.rows(p) * p.num_kv_heads * items_in_row(p, splits) : 0;
   };

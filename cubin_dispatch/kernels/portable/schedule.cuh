@@ -21,6 +21,11 @@ __device__ inline float4* record_at(const Params& p, uint32_t index) {
   return reinterpret_cast<float4*>(p.scratch) + 1 + uint64_t{index} * (1 + p.head_dim_v / 4);
 }
 
+// a / b rounded up, for estimates.
+__device__ inline float roughly_up(float a, float b) {
+  return ceilf((a - 0.5f) * fast_reciprocal(b));
+}
+
 // Each lane tries the cut that would fill one more wave, and estimates when the launch would end.
 __device__ inline uint32_t choose_split_tiles(const Params& p) {
   if (p.num_records == 0) return kUncut;
@@ -37,7 +42,7 @@ __device__ inline uint32_t choose_split_tiles(const Params& p) {
     longest = max(longest, job.most_tiles(p));
   }
   longest = __reduce_max_sync(kAllLanes, longest);
-  if (longest <= p.least_split_tiles) return kUncut;
+  if (longest <= p.most_uncut_tiles) return kUncut;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     items += __shfl_xor_sync(kAllLanes, items, distance);
@@ -47,11 +52,11 @@ __device__ inline uint32_t choose_split_tiles(const Params& p) {
   const float slots = p.resident_ctas, long_items = total * fast_reciprocal(longest);
   const float filling = lane_index() * slots * fast_reciprocal(long_items) + 0.01f;
   const float affordable = p.num_records * (longest * fast_reciprocal(row_weight));
-  const uint32_t wanted = fmaxf(fminf(fminf(filling, affordable), p.most_chunks), 1);
-  const uint32_t tiles = max(divide_up(longest, wanted), p.least_split_tiles);
-  const float splits = divide_up(longest, tiles);
+  const float wanted = floorf(fmaxf(fminf(fminf(filling, affordable), p.most_chunks), 1));
+  const float tiles = fmaxf(roughly_up(longest, wanted), p.least_split_tiles);
+  const float splits = roughly_up(longest, tiles);
   const float overhead = p.start_cost + (splits > 1 ? p.record_cost : 0);
-  float time = ceilf(items * splits * fast_reciprocal(slots) - 0.001f) * (tiles + overhead);
+  float time = roughly_up(items * splits, slots) * (tiles + overhead);
   if (long_items < 0.9f * items) {  // lengths that vary form no waves
     const float busy = total + fmaxf(items, long_items * splits + items / 2) * overhead;
     time = fmaxf(tiles + overhead, busy * fast_reciprocal(slots) + tiles / 2);

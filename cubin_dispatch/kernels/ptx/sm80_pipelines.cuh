@@ -19,7 +19,7 @@ __device__ inline uint32_t extend_bytes(uint32_t four) {
 }
 
 // Zero if `condition` is false. It has no branch, so that it can be scheduled among products.
-__device__ inline uint32_t load_if(bool condition, const int32_t* address) {
+__device__ inline uint32_t load_if(bool condition, const void* address) {
   uint32_t value = 0;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
                : "+r"(value)

@@ -66,6 +66,10 @@ struct Work {
   uint32_t met_bad_page;
 };
 
+struct alignas(8 * kRowBlocks) RowScales {
+  float of[2 * kRowBlocks];
+};
+
 struct Shared {
   alignas(1024) uint8_t stages[kStages][kStageBytes];
 #if SHARED_QUERY_BLOCKS
@@ -75,10 +79,11 @@ struct Shared {
   float4 logits[kRowBlocks * kWarpKeys / 8][kThreads];
 #endif
   // For each quad's rows. Positive, so that the largest product is the largest logit.
-  float logit_scales[kRowWarps][8][2 * kRowBlocks];
+  RowScales logit_scales[kRowWarps * 8];
+  RowScales ones;
   Work work;
   Cursor cursor;
-  uint32_t item;
+  uint32_t next_item;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "tools/bundle/variants/portable.py has another size");
 
@@ -96,8 +101,8 @@ struct QueryRow {
   }
 };
 
-__device__ inline float& logit_scale(Shared& smem, int row) {
-  return smem.logit_scales[row_warp()][lane_index() / 4][row];
+__device__ inline RowScales& logit_scales(Shared& smem) {
+  return smem.logit_scales[row_warp() * 8 + lane_index() / 4];
 }
 
 // A thread's rows are numbered 2 * block + half.

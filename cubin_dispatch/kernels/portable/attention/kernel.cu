@@ -10,10 +10,13 @@
 namespace portable {
 
 constexpr int kTilesAhead = kStages > 1 ? kStages - 1 : 1;
+// A thin tile must keep memory busy. A full one hides the loader's arithmetic among its products.
+constexpr bool kCopiesFirst = kTileRows == 16 && kStages > 1;
 
 // Starts on a tile's K, and on its V too unless there is only one stage.
-__device__ inline void start_loading(const Params& p, const Loader& loader, uint32_t stage) {
-  loader.copy_keys(p, stage);
+__device__ inline void start_loading(const Params& p, Work& work, const Loader& loader,
+                                     uint32_t stage) {
+  loader.copy_keys(p, work, stage);
   if constexpr (kStages > 1) loader.copy_values(p, stage);
   commit_copies();
 }
@@ -26,38 +29,38 @@ __device__ inline void attend(const Params& p, Shared& smem) {
 #pragma unroll 1
   for (int i = 0; i < kTilesAhead; ++i) {
     loader.find_rows(p, work, tile_key + i * kTileKeys);
-    start_loading(p, loader, first_stage + i * kStageBytes);
+    start_loading(p, work, loader, first_stage + i * kStageBytes);
   }
   const Query query(p, smem);
   Accumulator acc;
   uint32_t stage = first_stage;
 #pragma unroll 1
   for (; tile_key < work.keys.end; tile_key += kTileKeys) {
-    const int first_key = tile_key + key_warp() * kWarpKeys;
-    const bool is_masked = !work.seen_by_all.covers(first_key, kWarpKeys);
-    uint64_t visible = 0;
-    if (is_masked) visible = visible_to_lane(p, work, first_key);
-
-    if constexpr (kStages > 1) loader.find_rows(p, work, tile_key + kTilesAhead * kTileKeys);
+    const uint32_t free_stage = stage + (stage == first_stage ? kStages - 1 : -1) * kStageBytes;
+    if constexpr (kCopiesFirst) loader.find_rows(p, work, tile_key + kTilesAhead * kTileKeys);
     wait_for_copies_but<kTilesAhead - 1>();
     __syncthreads();
-    if constexpr (kStages > 1) {
-      start_loading(p, loader, stage + (stage == first_stage ? kStages - 1 : -1) * kStageBytes);
+    if constexpr (kCopiesFirst) {
+      start_loading(p, work, loader, free_stage);
     } else {
-      loader.copy_values(p, stage);
-      loader.find_rows(p, work, tile_key + kTileKeys);
+      if constexpr (kStages == 1) loader.copy_values(p, stage);
+      loader.find_rows(p, work, tile_key + kTilesAhead * kTileKeys);
     }
     Logits logits = {};
     multiply_keys(p, smem, query, stage, logits);
+    if constexpr (kStages > 1 && !kCopiesFirst) start_loading(p, work, loader, free_stage);
     sum_over_column_warps(smem, logits);
     if constexpr (kStages == 1) {
       wait_for_copies();
       __syncthreads();
-      start_loading(p, loader, stage);
+      start_loading(p, work, loader, stage);
     }
+    const int first_key = tile_key + key_warp() * kWarpKeys;
+    const KeyRange plain = work.seen_by_all;
+    const bool is_masked = first_key<plain.begin | first_key + kWarpKeys> plain.end;
     if (is_masked | has_cap_or_bias(p)) {
       if (has_cap_or_bias(p)) cap_and_bias(p, smem, first_key, logits);
-      if (is_masked) hide_keys(visible, logits);
+      if (is_masked) hide_keys(visible_to_lane(p, work, first_key), logits);
     }
     update_softmax(p, smem, acc, logits);
     multiply_values(p, logits, stage, acc.out);
@@ -70,9 +73,10 @@ __device__ inline void attend(const Params& p, Shared& smem) {
 extern "C" __global__ void __launch_bounds__(kThreads, MOST_CTAS)
     KERNEL_NAME(const __grid_constant__ Params p) {
   Shared& smem = dynamic_shared<Shared>();
+  if (warp_index() == 0) start_schedule(p, smem);
 #pragma unroll 1
-  for (bool is_first = true;; is_first = false) {
-    if (warp_index() == 0) take_work(p, smem, is_first);
+  while (true) {
+    if (uniform(fresh_thread_index() / 32) == 0) take_work(p, smem);
     __syncthreads();
     if (!smem.work.exists) return;
     attend(p, smem);

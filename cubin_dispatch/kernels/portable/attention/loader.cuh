@@ -15,19 +15,20 @@ class Loader {
   }
 
   // Takes each tile in turn.
-  __device__ void find_rows(const Params& p, Work& work, int first_key) {
+  __device__ void find_rows(const Params& p, const Work& work, int first_key) {
     const Pool pool = work.pools[lane_index() / 16];
     const int key = key_of_lane(first_key);
     const bool is_wanted = is_among(work.keys, key), is_in_pool = page < p.num_pages;
-    set_shared_if(is_wanted & !is_in_pool, work.met_bad_page);
+    has_bad_page = is_wanted & !is_in_pool;
     const uint32_t slot = slot_number(p, key);
     row = pool.rows + page * pool.page_bytes + slot * pool.token_bytes;
     if (!(is_wanted & is_in_pool)) row = nullptr;
     read_table(p, work, first_key + kTileKeys);
   }
 
-  __device__ void copy_keys(const Params& p, uint32_t stage) const {
+  __device__ void copy_keys(const Params& p, Work& work, uint32_t stage) const {
     copy<KeyTile>(stage, 0, p.head_dim_qk * kKvBytes);
+    set_shared_if(has_bad_page, work.met_bad_page);
   }
 
   __device__ void copy_values(const Params& p, uint32_t stage) const {
@@ -39,6 +40,7 @@ class Loader {
   static constexpr int kRows = kTileKeys / kWarps;
   static_assert(kRows <= 16);
   uint32_t page;
+  bool has_bad_page;
   const uint8_t* row;
 
   __device__ static bool is_among(KeyRange keys, int key) {
@@ -59,8 +61,9 @@ class Loader {
   __device__ void copy(uint32_t tile, int first_lane, int row_bytes) const {
     constexpr int kLanes = kRows * Tile::kPanelBytes < 512 ? 32 / kRows : Tile::kPanelBytes / 16;
     constexpr int kRowsAtOnce = 32 / kLanes, kRunBytes = 16 * kLanes;
-    const int byte = lane_index() % kLanes * 16, first = lane_index() / kLanes;
-    const uint32_t start = tile + Tile::offset_of(threadIdx.x / 32 * kRows + first, byte);
+    const uint32_t thread = fresh_thread_index();  // or these would be held in registers
+    const int byte = thread % kLanes * 16, first = thread % 32 / kLanes;
+    const uint32_t start = tile + Tile::offset_of(thread / 32 * kRows + first, byte);
 #pragma unroll
     for (int done = 0; done < kRows; done += kRowsAtOnce) {
       const int lane = first_lane + first + done;

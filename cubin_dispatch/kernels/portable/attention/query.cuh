@@ -31,8 +31,9 @@ class Query {
       const uint32_t signs = scales[i] < 0 ? 0x80008000 : 0;
 #pragma unroll
       for (uint2& four : rows[i]) four = {four.x ^ signs, four.y ^ signs};
+      if (threadIdx.x == 0) smem.ones.of[i] = 1;
       if (threadIdx.x % 4 == 0 && key_warp() == 0 && column_warp() == 0) {
-        logit_scale(smem, i) = scales[i] == 0 ? kLeastScale : fabsf(scales[i]);
+        logit_scales(smem).of[i] = scales[i] == 0 ? kLeastScale : fabsf(scales[i]);
       }
     }
 #if SHARED_QUERY_BLOCKS
@@ -68,8 +69,8 @@ class Query {
 #pragma unroll
     for (int block = 0; block < kKeyDimBlocks; ++block) {
       const int column = first_column_of_block(block);
-      row[block].x = column < width ? __ldg(pairs + column / 2) : 0;
-      row[block].y = column + 8 < width ? __ldg(pairs + column / 2 + (kKvIs8Bit ? 1 : 4)) : 0;
+      row[block].x = load_if(column < width, pairs + column / 2);
+      row[block].y = load_if(column + 8 < width, pairs + column / 2 + (kKvIs8Bit ? 1 : 4));
     }
   }
 

@@ -42,7 +42,8 @@ __device__ inline void cap_and_bias(const Params& p, Shared& smem, int first_key
   const Work& work = smem.work;
 #pragma unroll
   for (int row = 0; row < 2 * kRowBlocks; ++row) {
-    for_each_in_row(logits, row, [&](float& x, int) { x = __fmul_rn(x, logit_scale(smem, row)); });
+    for_each_in_row(logits, row,
+                    [&](float& x, int) { x = __fmul_rn(x, logit_scales(smem).of[row]); });
   }
   if (p.soft_cap > 0) {
     const float cap = p.soft_cap * kLog2E, inverse = fast_reciprocal(cap);
@@ -82,23 +83,24 @@ __device__ inline void hide_keys(uint64_t visible, Logits& logits) {
 // No row's result depends on another's: one that keeps its reference is multiplied by exactly 1.
 __device__ inline void update_softmax(const Params& p, Shared& smem, Accumulator& acc,
                                       Logits& logits) {
-  float scale[2 * kRowBlocks], top[2 * kRowBlocks];
+  RowScales scales = *(has_cap_or_bias(p) ? &smem.ones : &logit_scales(smem));
+  float (&scale)[2 * kRowBlocks] = scales.of;
+  float top[2 * kRowBlocks];
   bool is_unusual = false;
 #pragma unroll
   for (int row = 0; row < 2 * kRowBlocks; ++row) {
-    scale[row] = has_cap_or_bias(p) ? 1 : logit_scale(smem, row);
     for_each_in_row(logits, row,
                     [&](float x, int key) { top[row] = key ? fmaxf(top[row], x) : x; });
-    top[row] = __fmul_rn(top[row], scale[row]);
-    is_unusual |=
-        top[row] - acc.reference[row] > kReferenceSlack | fabsf(acc.reference[row]) > kLargeLogit;
+    is_unusual |= fmaf(top[row], scale[row], -acc.reference[row]) > kReferenceSlack;
+    is_unusual |= fabsf(acc.reference[row]) > kLargeLogit;
   }
   if (__any_sync(kAllLanes, is_unusual)) {
     bool has_large = false;
 #pragma unroll
     for (int row = 0; row < 2 * kRowBlocks; ++row) {
       const float highest = max_over_row(top[row]), old = acc.reference[row];
-      acc.reference[row] = highest - old > kReferenceSlack ? highest : old;
+      const bool has_risen = fmaf(highest, scale[row], -old) > kReferenceSlack;
+      acc.reference[row] = has_risen ? __fmul_rn(highest, scale[row]) : old;
       acc.scale_row(row, fast_exp2(old - acc.reference[row]));
       has_large |= fabsf(acc.reference[row]) > kLargeLogit;
     }

@@ -29,12 +29,15 @@ __device__ inline KeyRange split_of(KeyRange keys, uint32_t split, uint32_t spli
 __device__ inline void describe_work(const Params& p, const Place& place, Work& work) {
   const Request& request = place.job.request;
   const uint32_t row_tiles = place.job.row_tiles(p), per_head = row_tiles * place.splits;
-  const uint32_t together = min(max(p.l2_keys / (request.kv_len + 1), 1u), p.num_kv_heads);
-  const uint32_t first_head = place.item / (per_head * together) * together;
+  uint32_t together = p.num_kv_heads, first_head = 0;
+  if (row_tiles > 1) {  // else nothing is read twice, and heads share DRAM's pages
+    together = min(max(p.l2_keys / (request.kv_len + 1), 1u), together);
+    first_head = place.item / (per_head * together) * together;
+  }
   const uint32_t heads = min(together, p.num_kv_heads - first_head);
   const uint32_t in_group = place.item - first_head * per_head, in_head = in_group / heads;
-  const uint32_t split = in_head / row_tiles;
-  const int first_row = (row_tiles - 1 - in_head % row_tiles) * kTileRows;
+  const uint32_t split = row_tiles > 1 ? in_head / row_tiles : in_head;
+  const int first_row = ((split + 1) * row_tiles - 1 - in_head) * kTileRows;
   const int num_rows = min(place.job.rows(p) - first_row, kTileRows);
   work.request = request;
   work.met_bad_page = false;
@@ -49,15 +52,20 @@ __device__ inline void describe_work(const Params& p, const Place& place, Work& 
   work.keys = split_of(seen, split, place.splits);
 }
 
-// Runs on one whole warp.
-__device__ inline void take_work(const Params& p, Shared& smem, bool is_first) {
-  Cursor cursor;
-  if (is_first) {
-    cursor.start(choose_split_tiles(p));
-  } else {
-    cursor = smem.cursor;
+// These two run on one whole warp.
+__device__ inline void start_schedule(const Params& p, Shared& smem) {
+  const uint32_t split_tiles = choose_split_tiles(p);
+  if (lane_index() == 0) {
+    if (blockIdx.x == 0 && p.num_records) published_split_tiles(p) = split_tiles;
+    smem.cursor.start(split_tiles);
+    smem.next_item = blockIdx.x;
   }
-  const uint32_t item = is_first ? blockIdx.x : smem.item + gridDim.x;
+  __syncwarp();
+}
+
+__device__ inline void take_work(const Params& p, Shared& smem) {
+  Cursor cursor = smem.cursor;
+  const uint32_t item = smem.next_item;
   const auto count = [&](const Job& job, uint32_t splits) {
     return job.row_tiles(p) * p.num_kv_heads * splits;
   };
@@ -65,9 +73,8 @@ __device__ inline void take_work(const Params& p, Shared& smem, bool is_first) {
   const bool exists = cursor.find(p, item, count, place);
   __syncwarp();
   if (lane_index() > 0) return;
-  if (item == 0 && p.num_records) published_split_tiles(p) = cursor.split_tiles;
   smem.cursor = cursor;
-  smem.item = item;
+  smem.next_item = item + gridDim.x;
   smem.work.exists = exists;
   if (exists) describe_work(p, place, smem.work);
 }
