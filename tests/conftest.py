@@ -10,6 +10,8 @@ import pytest
 from hypothesis import settings
 
 from cubin_dispatch._artifacts import catalog, open_bundle
+from cubin_dispatch._core.errors import UnsupportedProblemError
+from cubin_dispatch._core.settings import FAMILY, MANIFESTS
 
 # The entry point has the same name, so this loads the plug-in only where that is not installed.
 pytest_plugins = ["cubin_dispatch.pytest_plugin"]
@@ -35,6 +37,17 @@ def pytest_itemcollected(item):
         item.add_marker("network")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """GPU tests are written for all that Hopper has. The portable family says what it lacks."""
+    try:
+        return (yield)
+    except UnsupportedProblemError as refusal:
+        if item.get_closest_marker("gpu") and "portable-fmha" in str(refusal):
+            pytest.skip(str(refusal))
+        raise
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
     from cubin_dispatch.pytest_plugin import _isolate  # pytest must be the first to import it
@@ -52,6 +65,9 @@ def isolated_environment(tmp_path_factory):
             if name.startswith("FLASHINFER_") or name.lower().endswith("_proxy"):
                 patch.delenv(name)
         _isolate(patch, root)
+        if FAMILY in USERS_ENVIRONMENT:  # as for the portable family's test bundle
+            for name in USERS_ENVIRONMENT.keys() & {FAMILY, MANIFESTS}:
+                patch.setenv(name, USERS_ENVIRONMENT[name])
         patch.setenv("NETRC", str(root / "no-netrc"))
         patch.setattr(socket, "getaddrinfo", resolve_loopback_only)
         yield

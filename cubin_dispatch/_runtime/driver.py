@@ -124,7 +124,8 @@ class Gpu:
             self._attribute,
             ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"),
         )
-        self.device = Device(10 * major + minor, sm_count, self._count_clusters)
+        l2_bytes = self._attribute("L2_CACHE_SIZE")
+        self.device = Device(10 * major + minor, sm_count, self._count_clusters, l2_bytes)
         # Nothing is unloaded, since a graph may hold it.
         self._modules: dict[tuple[str, str], Any] = {}
         self._functions: dict[tuple[str, str, str, int | None], tuple[Any, int]] = {}

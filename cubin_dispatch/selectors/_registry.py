@@ -2,10 +2,17 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from cubin_dispatch._core.errors import BatchTooLargeError, UnsupportedProblemError
+from cubin_dispatch._core import settings
+from cubin_dispatch._core.errors import (
+    BatchTooLargeError,
+    InvalidArgumentError,
+    UnsupportedProblemError,
+)
+from cubin_dispatch._core.key import listed
 from cubin_dispatch._core.launch import Kernel, Selection
 from cubin_dispatch._core.problem import AttentionProblem, Device, Problem
 
@@ -31,6 +38,7 @@ class Family(NamedTuple):
     archs: tuple[int, ...]
     package: str  # with `abi.py`, and a `family.py` that has `open_family(arch)`
     needs: Needs = Needs()
+    test_archs: tuple[int, ...] = ()  # where it runs only by name, and from a test bundle
 
     @functools.cache  # noqa: B019  (families live as long as the process)
     def open(self, arch: int) -> OpenFamily:
@@ -42,16 +50,42 @@ class Family(NamedTuple):
 FAMILIES = [
     Family("hopper-fmha", (90,), "cubin_dispatch.selectors._hopper"),
     Family("trtllm-fmha", (100, 103), "cubin_dispatch.selectors._trtllm", Needs(True, True, True)),
+    Family(
+        "portable-fmha",
+        (80, 86, 87, 89, 100, 103, 120, 121),
+        "cubin_dispatch.selectors._portable",
+        test_archs=(90,),
+    ),
 ]
 
 
+def _listed_archs(families: Iterable[Family]) -> str:
+    archs = sorted({arch for family in families for arch in family.archs})
+    return ", ".join(f"sm_{arch}" for arch in archs)
+
+
+def _chosen_family() -> Family | None:
+    if not (name := os.environ.get(settings.FAMILY, "").strip()):
+        return None
+    for family in FAMILIES:
+        if family.name == name:
+            return family
+    names = listed(family.name for family in FAMILIES)
+    raise InvalidArgumentError(f"{settings.FAMILY} is {name!r}. Set it to {names}, or unset it.")
+
+
 def families_for(arch: int) -> list[Family]:
+    if chosen := _chosen_family():
+        if arch not in chosen.archs + chosen.test_archs:
+            raise UnsupportedProblemError(
+                f"This GPU is sm_{arch}, but {settings.FAMILY} names {chosen.name}, which has "
+                f"kernels only for {_listed_archs([chosen])}. Unset it."
+            )
+        return [chosen]
     if not (families := [family for family in FAMILIES if arch in family.archs]):
-        offered = sorted({offered for family in FAMILIES for offered in family.archs})
         raise UnsupportedProblemError(
-            f"This GPU is sm_{arch}, and there are kernels only for "
-            f"{', '.join(f'sm_{x}' for x in offered)}. Use such a GPU, or another attention "
-            "backend on this one."
+            f"This GPU is sm_{arch}, and there are kernels only for {_listed_archs(FAMILIES)}. "
+            "Use such a GPU, or another attention backend on this one."
         )
     return families
 
@@ -65,10 +99,11 @@ def needs_of(arch: int) -> Needs:
 
 def select(problem: Problem, device: Device) -> Selection:
     """Only a refusal passes the problem on, so the choice never depends on a download."""
-    refusals = {}
+    refusals: dict[str, str] = {}
     for family in families_for(device.arch):
         try:
-            return family.open(device.arch).select(problem, device)
+            selection = family.open(device.arch).select(problem, device)
+            return selection._replace(family=family.name, passed_over=refusals)
         except UnsupportedProblemError as refusal:
             refusals[family.name] = str(refusal)
             is_invariant = isinstance(problem, AttentionProblem) and problem.batch_invariant

@@ -31,7 +31,7 @@ def read_all(sample):
 
 
 def test_unknown_names_are_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match=r"no-such-bundle.*hopper-fmha, sample"):
+    with pytest.raises(ValueError, match=r"no-such-bundle.*hopper-fmha, .*sample"):
         open_bundle("no-such-bundle")
     with pytest.raises(ValueError, match=r"no file named 'd.cubin'.*a\.cubin"):
         open_bundle("sample").read("d.cubin")

@@ -194,7 +194,7 @@ def test_an_old_driver_is_named_as_the_cause_of_a_failed_load(driver, version, i
     assert ("CUDA 12.8" in str(error.value) and "driver 580" in str(error.value)) == is_blamed
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (12, 0)])
+@pytest.mark.parametrize("capability", [(7, 0), (11, 0)])
 def test_a_gpu_without_kernels_is_refused_and_nothing_is_loaded(driver, capability):
     driver.capability, call = capability, native_call()
     with pytest.raises(UnsupportedProblemError, match=f"sm_{capability[0]}0.*sm_90") as error:

@@ -190,7 +190,7 @@ def test_an_empty_batch_launches_nothing(sizes):
 def test_dry_runs_nest_and_end_with_their_block_and_thread():
     call = native_call()
     with dry_run() as outer, ThreadPoolExecutor(1) as pool:
-        with pytest.raises(ValueError, match="sm_80"), dry_run(arch="sm_80"):
+        with pytest.raises(ValueError, match="sm_75"), dry_run(arch="sm_75"):
             decode(**call)
         decode(**call)
         assert "query is on cpu" in str(pool.submit(decode, **call).exception())

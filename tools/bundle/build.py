@@ -4,20 +4,22 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cubin_dispatch._artifacts.checksums import CHECKSUMS, format_checksums
 from cubin_dispatch._artifacts.files import write_atomically
 from cubin_dispatch.selectors._hopper import abi as hopper
+from cubin_dispatch.selectors._portable import abi as portable
 from cubin_dispatch.selectors._trtllm import companions_abi as companions
 from tools.bundle import nvrtc
 from tools.bundle.nvrtc import BuildError
 from tools.bundle.params_header import params_header, types_header
 from tools.bundle.variants import VARIANTS, Variant
 from tools.bundle.variants.companions import COMPANION_VARIANTS
+from tools.bundle.variants.portable import PORTABLE_VARIANTS, PortableVariant
 from tools.bundle.wgmma_header import wgmma_header
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,12 +35,15 @@ OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "-Xcudafe=--unsigned_char
 _PARAMS = {
     **{phase.name.lower(): params_type for phase, params_type in hopper.PARAMS.items()},
     **{name: params_type for name, (params_type, _) in companions.KERNELS.items()},
+    "portable": portable.AttentionParams,
 }
 _GENERATED = {
     **{f"generated/{name}_params.cuh": params_header(name, cls) for name, cls in _PARAMS.items()},
     "generated/types.cuh": types_header(),
     "generated/wgmma.cuh": wgmma_header(),
 }
+
+_V = TypeVar("_V", bound=Variant)
 
 
 class Recipe(NamedTuple):
@@ -58,10 +63,11 @@ class Recipe(NamedTuple):
 RECIPES = [
     Recipe("hopper-fmha", hopper.LAYOUT_ID, VARIANTS),
     Recipe(companions.BUNDLE, companions.LAYOUT_ID, COMPANION_VARIANTS),
+    Recipe(portable.BUNDLE, portable.LAYOUT_ID, PORTABLE_VARIANTS),
 ]
 
 
-def _sha256(content: bytes) -> str:
+def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
@@ -75,47 +81,64 @@ def sources_of(main: str) -> dict[str, str]:
     return sources
 
 
-def _compile(variant: Variant, report: Callable[[str], None]) -> bytes:
+def _built(variant: Variant, suffix: str, report: Callable[[str], None]) -> bytes:
     sources = sources_of(variant.source)
     options = [*OPTIONS, *(f"-D{name}={value}" for name, value in variant.macros.items())]
     if arch := getattr(variant, "arch", None):
         options[0] = f"--gpu-architecture={arch}"
     inputs = json.dumps([nvrtc.VERSION, options, sources], sort_keys=True)
-    cached = CACHE / f"{_sha256(inputs.encode())}.cubin"
-    if cached.is_file():
-        return cached.read_bytes()
-    try:
-        cubin, log = nvrtc.compile_cubin(variant.source, sources, options)
-    except BuildError as error:
-        raise BuildError(f"{variant.name}: {error}") from None
-    report(f"{variant.name}: {re.findall(r'[0-9]+ registers', log)[0]}, {len(cubin)} bytes")
-    write_atomically(str(cached), [cubin])
-    return cubin
+    cached = CACHE / f"{sha256(inputs.encode())}{suffix}"
+    if not cached.is_file():
+        try:
+            cubin, ptx, log = nvrtc.compile_program(variant.source, sources, options)
+        except BuildError as error:
+            raise BuildError(f"{variant.name}: {error}") from None
+        report(f"{variant.name}: {re.findall(r'[0-9]+ registers', log)[0]}, {len(cubin)} bytes")
+        write_atomically(str(cached.with_suffix(".cubin")), [cubin])
+        if isinstance(variant, PortableVariant):  # its tests need this too
+            write_atomically(str(cached.with_suffix(".ptx")), [ptx])
+    return cached.read_bytes()
 
 
-def _index(recipe: Recipe) -> bytes:
+def _compile(variant: Variant, report: Callable[[str], None]) -> bytes:
+    return _built(variant, ".cubin", report)
+
+
+def ptx_of(variant: PortableVariant, report: Callable[[str], None]) -> str:
+    return _built(variant, ".ptx", report).decode()
+
+
+def compile_all(variants: Sequence[_V], cubin_of: Callable[[_V], bytes]) -> dict[str, bytes]:
+    """NVRTC releases the GIL, so threads compile in parallel."""
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        names = (f"{variant.name}.cubin" for variant in variants)
+        return dict(zip(names, pool.map(cubin_of, variants), strict=True))
+
+
+def write_bundle(
+    directory: Path, cubins: Mapping[str, bytes], params_layout: str, rows: list[dict[str, Any]]
+) -> str:
+    """Returns the bundle's digest."""
     index = {
         "format": 1,
         "compiler": f"NVRTC {nvrtc.VERSION}",
-        "params_layout": recipe.params_layout,
-        "kernels": [row for variant in recipe.variants for row in variant.index_rows()],
+        "params_layout": params_layout,
+        "kernels": rows,
     }
-    return json.dumps(index, separators=(",", ":")).encode() + b"\n"
+    files = {**cubins, "index.json": json.dumps(index, separators=(",", ":")).encode() + b"\n"}
+    files[CHECKSUMS] = format_checksums({name: sha256(data) for name, data in files.items()})
+    for name, content in files.items():
+        write_atomically(str(directory / name), [content])
+    for path in directory.iterdir():
+        if path.name not in files:
+            path.unlink()
+    return sha256(files[CHECKSUMS])
 
 
 def build_bundle(recipe: Recipe, report: Callable[[str], None]) -> str:
-    """Returns the bundle's digest. NVRTC releases the GIL, so threads compile in parallel."""
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        cubins = pool.map(lambda variant: _compile(variant, report), recipe.variants)
-        files = dict(zip((f"{v.name}.cubin" for v in recipe.variants), cubins, strict=True))
-    files["index.json"] = _index(recipe)
-    files[CHECKSUMS] = format_checksums({name: _sha256(data) for name, data in files.items()})
-    for name, content in files.items():
-        write_atomically(str(recipe.directory / name), [content])
-    for path in recipe.directory.iterdir():
-        if path.name not in files:
-            path.unlink()
-    return _sha256(files[CHECKSUMS])
+    cubins = compile_all(recipe.variants, lambda variant: _compile(variant, report))
+    rows = [row for variant in recipe.variants for row in variant.index_rows()]
+    return write_bundle(recipe.directory, cubins, recipe.params_layout, rows)
 
 
 def check_pin(recipe: Recipe, digest: str) -> None:

@@ -62,7 +62,15 @@ def check_report(log: str) -> None:
 def compile_cubin(
     main: str, sources: Mapping[str, str], options: Sequence[str]
 ) -> tuple[bytes, str]:
-    """The cubin and the compiler's report. Only `sources` can be included."""
+    """The cubin and the compiler's report."""
+    cubin, _, log = compile_program(main, sources, options)
+    return cubin, log
+
+
+def compile_program(
+    main: str, sources: Mapping[str, str], options: Sequence[str]
+) -> tuple[bytes, bytes, str]:
+    """The cubin, the PTX that it is made from, and the report. Only `sources` can be included."""
     program = ctypes.c_void_p()
     headers = {name: text for name, text in sources.items() if name != main}
     _call(
@@ -82,6 +90,6 @@ def compile_cubin(
         if failed:
             raise BuildError(log)
         check_report(log)
-        return _result(program, "CUBIN"), log
+        return _result(program, "CUBIN"), _result(program, "PTX").rstrip(b"\0"), log
     finally:
         _call("nvrtcDestroyProgram", ctypes.byref(program))

@@ -1,0 +1,1 @@
+"""portable-fmha: our own kernels from mma.sync and cp.async, for GPUs other than Hopper."""
