@@ -24,6 +24,7 @@ _COMMANDS = {
     "doctor": "report on the GPU, the driver and the cache, and what can run here",
     "pack": "make a pinned bundle of a directory of cubins",
     "demo": "verify the shipped kernels, and show or run one decode step",
+    "selftest": "check the installed kernels against float64 on this GPU",
 }
 
 

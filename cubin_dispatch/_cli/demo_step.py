@@ -10,10 +10,11 @@ from torch import Tensor
 from cubin_dispatch._api.attention import decode
 from cubin_dispatch._ops.reference import attend, gather_tokens, relative_error
 from cubin_dispatch._runtime.recorder import Launch, dry_run
+from cubin_dispatch.selectors._registry import FAMILIES
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # Llama-3-8B's
 REQUESTS, KV_LEN, PAGE_SIZE = 32, 4096, 16
-LAYERS = 4  # their caches come to 2.1 GB, so an H100's 50 MB of L2 cannot flatter the timing
+LAYERS = 4  # their caches come to 2.1 GB, so no GPU's L2 can flatter the timing
 TOLERANCE = 4e-3  # rounding the weights and the output to bf16 gives about 2.3e-3
 _TIMED_REPLAYS = 15
 
@@ -50,15 +51,21 @@ def _random_step(device: str) -> _Step:
     )
 
 
-def find_hopper() -> str | None:
-    """The first Hopper GPU that torch sees, as a device name."""
+def find_gpu() -> str | None:
+    """The first GPU that torch sees and that there are kernels for, as a device name."""
     ordinals = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    hoppers = (i for i in ordinals if torch.cuda.get_device_capability(i) == (9, 0))
-    return next((f"cuda:{ordinal}" for ordinal in hoppers), None)
+    served = {arch for family in FAMILIES for arch in family.archs}
+    found = (i for i in ordinals if _arch_of(i) in served)
+    return next((f"cuda:{ordinal}" for ordinal in found), None)
 
 
-def record_launches(sm_count: int) -> list[Launch]:
-    with dry_run("sm_90", sm_count) as launches:
+def _arch_of(device: int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def record_launches(arch: int, sm_count: int) -> list[Launch]:
+    with dry_run(f"sm_{arch}", sm_count) as launches:
         _random_step("meta").run(layer=0)
     return launches
 

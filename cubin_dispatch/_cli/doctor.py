@@ -15,9 +15,11 @@ from cubin_dispatch._cli.list import describe_holding
 from cubin_dispatch._core import settings
 from cubin_dispatch._core.errors import CubinDispatchError, FetchError
 from cubin_dispatch._core.version import __version__
+from cubin_dispatch.selectors._registry import families_for
 from cubin_dispatch.selectors._trtllm import abi as trtllm_gen
 
 _BLACKWELL_STATUS = "this family matches FlashInfer's launches, and has not run on hardware"
+_PORTABLE_STATUS = "its PTX has run only on Hopper; `cubin-fetch selftest` checks it on this GPU"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         report["bundles"] = [{**h._asdict(), "problem": _check_embedded(h)} for h in holdings]
         report["driver"], report["gpus"] = _describe_gpus()
     report["blackwell"] = _BLACKWELL_STATUS
+    report["portable"] = _PORTABLE_STATUS
     report["can_run"] = any(gpu["problem"] is None for gpu in report["gpus"])
     if args.json:
         output.print_json(report)
@@ -90,6 +93,7 @@ def _describe_gpus() -> tuple[dict[str, Any], list[dict[str, Any]]]:
                 "name": gpu.name,
                 "arch": f"sm_{gpu.device.arch}",
                 "sm_count": gpu.device.sm_count,
+                "families": _family_names(gpu.device.arch),
                 "problem": _try_loading(gpu),
             }
             for gpu in gpus
@@ -99,10 +103,16 @@ def _describe_gpus() -> tuple[dict[str, Any], list[dict[str, Any]]]:
     return {"cuda": f"{version // 1000}.{version % 1000 // 10}", "problem": None}, described
 
 
+def _family_names(arch: int) -> list[str]:
+    """In the order in which they are asked."""
+    try:
+        return [family.name for family in families_for(arch)]
+    except CubinDispatchError:  # which `_try_loading` reports
+        return []
+
+
 def _try_loading(gpu: Any) -> str | None:
     """Takes the path of a first call, up to the launch."""
-    from cubin_dispatch.selectors._registry import families_for
-
     try:
         for family in families_for(gpu.device.arch):
             for kernel, params_bytes in list(family.open(gpu.device.arch).preloadable())[:1]:
@@ -126,7 +136,7 @@ def _print_report(report: dict[str, Any], holdings: list[Holding]) -> None:
             (
                 f"GPU {ordinal}",
                 f"{gpu['name']}, {gpu['arch']}, {gpu['sm_count']} SMs: "
-                + (gpu["problem"] or "kernels load"),
+                + (gpu["problem"] or f"kernels load, from {' and then '.join(gpu['families'])}"),
             )
             for ordinal, gpu in enumerate(report["gpus"])
         ),
@@ -135,6 +145,7 @@ def _print_report(report: dict[str, Any], holdings: list[Holding]) -> None:
             f"{cache['directory']}, {access}, {output.format_bytes(cache['free_bytes'])} free",
         ),
         ("Blackwell", report["blackwell"]),
+        ("portable", report["portable"]),
         ("downloads", f"off ({settings.OFFLINE})" if report["offline"] else "on"),
         ("mirrors", ", ".join(report["mirrors"]) or "none"),
         *(

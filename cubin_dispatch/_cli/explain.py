@@ -22,8 +22,8 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Needs no GPU. If a call has no kernel, it exits with 1 and writes no lock."
     add = parser.add_argument
-    add("--arch", required=True, help="sm_90, sm_100 or sm_103")
-    add("--sm-count", type=_count, metavar="N", help="(default: 132 on Hopper, 148 on Blackwell)")
+    add("--arch", required=True, help="such as sm_89, sm_90 or sm_100")
+    add("--sm-count", type=_count, metavar="N", help="(default: that of a usual such GPU)")
     add("--config", metavar="FILE", help="a model's config.json: explain each call that it makes")
     add("--tensor-parallel", type=_count, default=1, metavar="N", help="GPUs that share the heads")
     add("--lock", metavar="FILE", help="add to this lock file all that any batch or length needs")
@@ -56,11 +56,17 @@ def _report(answer: "ExplainedCall") -> dict[str, Any]:
         {**{name: getattr(launch, name) for name in names}, "key_fields": key_fields(launch)}
         for launch in answer.launches
     ]
-    return {"call": answer.settings, "launches": launches, "refusal": answer.refusal}
+    choice = {"family": answer.family, "passed_over": answer.passed_over}
+    return {"call": answer.settings, "launches": launches, "refusal": answer.refusal, **choice}
 
 
 def _show(answer: "ExplainedCall") -> None:
     show("call", " ".join(f"{name}={value}" for name, value in answer.settings.items() if value))
+    if answer.family:
+        place = "that takes this call" if answer.passed_over else "in this GPU's order"
+        show("family", f"{answer.family}, the first {place}")
+    for family, reason in answer.passed_over.items():
+        show("", f"{family} refuses: {reason}")
     for launch in answer.launches:
         show_launch(launch)
     for number, line in enumerate((answer.refusal or "").splitlines()):

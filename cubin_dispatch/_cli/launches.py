@@ -1,4 +1,4 @@
-"""Shows a dry run's launches, of either family, with the fields of their keys spelled out."""
+"""Shows a dry run's launches, of any family, with the fields of their keys spelled out."""
 
 import ctypes
 import textwrap

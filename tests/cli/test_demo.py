@@ -24,7 +24,7 @@ def no_gpu(monkeypatch):
 def test_without_a_gpu_it_shows_the_launch_and_says_where_it_stopped(capsys):
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
-    launch = _demo.record_launches(132)[0]
+    launch = _demo.record_launches(90, 132)[0]
     shown = (open_bundle("hopper-fmha").sha256, hex(launch.key), launch.kernel, str(launch.grid))
     assert all(text in out for text in shown)
     assert "mask=causal" in out and "kv_dtype=bf16" in out
@@ -32,13 +32,13 @@ def test_without_a_gpu_it_shows_the_launch_and_says_where_it_stopped(capsys):
 
 
 @pytest.mark.parametrize(
-    ("capabilities", "device"), [([(8, 0), (12, 0)], None), ([(8, 0), (9, 0)], "cuda:1")]
+    ("capabilities", "device"), [([(7, 0), (7, 5)], None), ([(7, 5), (8, 9)], "cuda:1")]
 )
-def test_it_looks_for_a_hopper_among_all_gpus(monkeypatch, capabilities, device):
+def test_it_looks_among_all_gpus_for_one_with_kernels(monkeypatch, capabilities, device):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", capabilities.__len__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
-    assert _demo.find_hopper() == device
+    assert _demo.find_gpu() == device
 
 
 def test_it_fails_on_damage_to_a_kernel_that_it_would_not_run(tmp_path, monkeypatch, capsys):
@@ -68,11 +68,13 @@ def run_with_kernel(monkeypatch, capsys):
         monkeypatch.setattr(_demo, "decode", decode)
         return main(["demo"]), *capsys.readouterr()
 
-    for name, value in {"REQUESTS": 2, "KV_LEN": 64, "find_hopper": lambda: "cpu"}.items():
+    for name, value in {"REQUESTS": 2, "KV_LEN": 64, "find_gpu": lambda: "cpu"}.items():
         monkeypatch.setattr(_demo, name, value)
     milliseconds = 0.001 * _demo.LAYERS
     for name, result in {
-        "get_device_properties": SimpleNamespace(name="H100 PCIe", multi_processor_count=114),
+        "get_device_properties": SimpleNamespace(
+            name="H100 PCIe", major=9, minor=0, multi_processor_count=114
+        ),
         "device": contextlib.nullcontext(),
         "graph": contextlib.nullcontext(),
         "CUDAGraph": Mock(torch.cuda.CUDAGraph),

@@ -25,7 +25,7 @@ def test_works_without_a_gpu_or_a_compiler(cache):
 
 @pytest.mark.parametrize(
     ("arch", "load_error", "problem"),
-    [(90, None, None), (90, "driver too old", "driver too old"), (86, None, "This GPU is sm_86")],
+    [(90, None, None), (90, "driver too old", "driver too old"), (75, None, "This GPU is sm_75")],
 )
 def test_says_why_a_gpu_cannot_run(cli, monkeypatch, arch, load_error, problem):
     loaded = []

@@ -1,17 +1,12 @@
 import re
 
-import pytest
-
-from cubin_dispatch._cli import demo_step as _demo
 from cubin_dispatch._cli import main
 
 
 def test_the_demo_runs_and_reports_a_small_error_and_a_possible_speed(capsys):
-    if _demo.find_hopper() is None:
-        pytest.skip("needs a Hopper GPU")
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
     assert "stopped" not in out
     assert 0 < float(re.search(r"error +(\S+) against float64", out)[1]) < 4e-3
     # The upper bound is an H200's memory bandwidth.
-    assert 500 < int(re.search(r"([\d,]+) GB/s", out)[1].replace(",", "")) < 4900
+    assert 100 < int(re.search(r"([\d,]+) GB/s", out)[1].replace(",", "")) < 4900

@@ -20,7 +20,8 @@ from cubin_dispatch._runtime.recorder import Launch, dry_run, overriding
 from cubin_dispatch._torch.probe import Probe
 from cubin_dispatch.selectors._registry import families_for
 
-_SM_COUNTS = {90: 132, 100: 148, 103: 148}  # of an H100, a B200 and a B300
+# Of an A100, RTX 3090, Jetson AGX Orin, L40S, H100, B200, B300, RTX 5090 and DGX Spark.
+_SM_COUNTS = {80: 108, 86: 82, 87: 16, 89: 142, 90: 132, 100: 148, 103: 148, 120: 170, 121: 48}
 _PHASES_WITH = {"non_causal": ("decode", "prefill", "ragged"), "top_k": ("mla",)}
 _SWITCHES = ("non_causal", "skip_softmax")
 
@@ -32,6 +33,8 @@ class ExplainedCall:
     settings: dict[str, Any]  # by the names of `explain`'s arguments
     launches: tuple[Launch, ...]
     refusal: str | None
+    family: str | None = None  # that serves it
+    passed_over: dict[str, str] = field(default_factory=dict)  # why each earlier family does not
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,9 @@ def explain(
     questions = _questions(config, given, _checked("tensor_parallel", tensor_parallel))
     major, minor, _ = parse_arch(str(arch))
     number = 10 * major + minor
-    families = [family.open(number) for family in families_for(number)]
+    first_family = families_for(number)[0].open(number)
     gpu = f"sm_{number}", _SM_COUNTS[number] if sm_count is None else sm_count
-    kernels = [kernel for family in families for kernel, _ in family.preloadable()]
+    kernels = [kernel for kernel, _ in first_family.preloadable()]
     calls = tuple(_answer(asked, gpu, kernels) for asked in questions)
     remedies = _find_remedies(questions, gpu) if any(each.refusal for each in calls) else ()
     uses: Uses = {}
@@ -141,18 +144,19 @@ def _on_one_gpu(asked: Question, gpus: int) -> Question:
 
 def _answer(asked: Question, gpu: tuple[str, int], kernels: list[Any]) -> ExplainedCall:
     """Adds to `kernels` all that such a call can get."""
-    refusal = None
+    refusal, family, passed_over = None, None, {}
     with dry_run(*gpu) as launches:
         try:
             call(asked)
             with overriding(probe := Probe(loads_kernels=False)):
                 call(asked)
             for selection in probe.selections:
+                family, passed_over = selection.family, dict(selection.passed_over)
                 kernels += [spec.kernel for spec in selection.launches]
                 kernels += [kernel for kernel, _ in selection.alternatives()]
         except (InvalidArgumentError, UnsupportedProblemError) as error:
             refusal = str(error)
-    return ExplainedCall(dataclasses.asdict(asked), tuple(launches), refusal)
+    return ExplainedCall(dataclasses.asdict(asked), tuple(launches), refusal, family, passed_over)
 
 
 def _find_remedies(questions: list[Question], gpu: tuple[str, int]) -> list[dict[str, Any]]:
