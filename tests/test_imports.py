@@ -9,7 +9,7 @@ import pytest
 import cubin_dispatch
 
 PACKAGE = Path(cubin_dispatch.__file__).parent
-NEED_TORCH = ("__init__", "__main__", "demo_step")
+NEED_TORCH = ("__init__", "__main__", "demo_step", "selftest_cases")
 
 
 def packages_loaded_by(program):

@@ -98,6 +98,8 @@ class Selection(NamedTuple):
     private_scratch_bytes: int = 0  # for what a caller's workspace cannot be trusted to hold
     # What other batch sizes and lengths could launch instead, each with the size of its params.
     alternatives: Callable[[], list[tuple[Kernel, int]]] = list
+    family: str = ""
+    passed_over: Mapping[str, str] = {}  # the refusals of the families that were asked before it
 
     @property
     def attention_launches(self) -> list[LaunchSpec]:

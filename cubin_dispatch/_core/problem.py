@@ -237,3 +237,4 @@ class Device(NamedTuple):
     sm_count: int
     # How many of a launch's clusters can run at once. None: there is no driver to ask.
     count_clusters: Callable[[Any], int] | None = None
+    l2_bytes: int = 0  # 0: there is no driver to ask

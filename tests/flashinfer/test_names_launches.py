@@ -174,8 +174,8 @@ def test_on_blackwell(name):
             new, old = PAIRS[name]()
             assert cubin_dispatch.support(new).kernels == cubin_dispatch.support(old).kernels != ()
         else:
-            with pytest.raises(ValueError, match=r"prefill_ragged|only for sm_90"):
-                PAIRS[name]()[0]()
+            kernels = cubin_dispatch.support(PAIRS[name]()[0]).kernels  # the portable family's
+            assert kernels[-1].startswith(("attention", "combine", "merge"))
     assert not launches
 
 

@@ -1,10 +1,15 @@
-"""A test here needs an sm_90 GPU, unless it is marked with other `archs`."""
+"""A test here runs where our own kernels come first, unless it is marked with other `archs`."""
+
+import os
 
 import pytest
 import torch
 
+from cubin_dispatch._core.settings import FAMILY
 from cubin_dispatch.selectors._trtllm.abi import ARCHS as BLACKWELL
 from tests.support.own_kernels import kernel  # noqa: F401
+
+OURS = (80, 86, 87, 89, 90, 120, 121)
 
 
 def pytest_configure(config):
@@ -17,7 +22,9 @@ def needs_gpu(request):
         pytest.skip("needs a GPU")
     major, minor = torch.cuda.get_device_capability()
     arch, marker = 10 * major + minor, request.node.get_closest_marker("archs")
-    if arch not in (marker.args if marker else (90,)):
+    if arch == 90 and os.environ.get(FAMILY) == "portable-fmha":
+        arch = 89  # Hopper stands in for another GPU, and so lacks its own kernels
+    if arch not in (marker.args if marker else OURS):
         pytest.skip(f"is not for sm_{arch}")
     if arch in BLACKWELL:
         request.getfixturevalue("trtllm_bundle")

@@ -122,6 +122,7 @@ def test_earlier_items_are_skipped_however_far_a_token_reaches(dtype, kv_dtype, 
     case.compare(*raw_calls.run(case, **given, **options), masks=masks, **options)
 
 
+@pytest.mark.archs(90)
 def test_keys_of_earlier_items_are_not_read():
     case = PrefillCase([(100, 3000)])
     _, given = items(case, [200], 20)

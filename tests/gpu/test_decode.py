@@ -251,6 +251,7 @@ def test_scales_for_each_head(kv_dtype, requests, q_len):
     step.compare(*cubin_dispatch.decode(*operands, q_len=q_len, return_lse=True, **scales))
 
 
+@pytest.mark.archs(90)
 @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn])
 def test_a_small_prefill_keeps_its_scales_on_the_decode_kernel(kv_dtype):
     step = Step(step_spec(Requests([(3, 5000), (1, 70)]), dtypes=(torch.bfloat16, kv_dtype)))

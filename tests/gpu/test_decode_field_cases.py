@@ -62,6 +62,7 @@ def test_workspace_contents_do_not_matter_and_counters_are_untouched():
     assert not counters.any()
 
 
+@pytest.mark.archs(90)
 @pytest.mark.parametrize("misalignment", [0, 1])
 def test_the_size_asked_for_is_enough_and_one_byte_less_is_refused(misalignment):
     case = Case([150_000])

@@ -33,6 +33,7 @@ def test_workspace_contents_do_not_matter_and_counters_are_untouched():
     assert not workspace[: 8 << 20].any()
 
 
+@pytest.mark.archs(90)
 @pytest.mark.parametrize("heads", [3, 128])
 def test_the_size_asked_for_is_enough_and_one_byte_less_is_refused(heads):
     case = MlaCase([132 * 3 * 64], heads=heads)

@@ -364,6 +364,7 @@ def test_a_corrupt_last_page_spoils_at_least_the_rows_that_see_it(page_size):
     assert_right_or_nan(out, want)
 
 
+@pytest.mark.archs(90)
 @each(("index", "offset", "spoilt"), [(0, -5, {0}), (3, 10**9, {2}), (3, 600, {2})])
 def test_corrupt_kv_offsets_give_nan_in_their_own_rows(index, offset, spoilt):
     case = PrefillCase([(150, 600), (20, 50), (140, 140)], page_size=None, filler=0)

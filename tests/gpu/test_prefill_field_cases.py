@@ -170,6 +170,7 @@ def set_lengths(case, q_lens, kv_lens):
         case.slots = torch.arange(sum(kv_lens), device="cuda").split(kv_lens)
 
 
+@pytest.mark.archs(90)
 @every_entry
 def test_a_graph_allocates_at_most_scratch_and_its_replays_follow_the_lengths(entry):
     case = case_for(entry, [(150, 400)] * 6)

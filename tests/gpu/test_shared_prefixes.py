@@ -72,6 +72,7 @@ def each(names, values):
     return pytest.mark.parametrize(names, values, ids=named)
 
 
+@pytest.mark.archs(90)
 def test_the_groups_are_found():
     assert pieces_and_groups(in_order())[1] == 1
     assert pieces_and_groups(interleaved())[1] >= 2

@@ -54,6 +54,7 @@ def each(names, values):
 each_shape = each("shape", ["turns", "pairs", "mixed", "chunk"])
 
 
+@pytest.mark.archs(90)
 @each("shape", ["turns", "pairs", "mixed", "prompts"])
 def test_keys_are_split_only_when_tiles_are_few(shape):
     assert (pieces_and_groups(step_of(shape))[0] > 0) == (shape != "prompts")

@@ -65,6 +65,7 @@ def test_fixed_splits_make_bits_independent_of_the_batch(kind, asking):
     assert same_bits(alone, together[rows])
 
 
+@pytest.mark.archs(90)
 def test_wrappers_share_one_dirty_workspace_and_spare_its_counters():
     shared = workspace("cuda").fill_(0xFF)
     shared[: 8 << 20] = 0
@@ -132,6 +133,7 @@ def test_a_compiled_run_follows_later_plans(kind, mode):
         case.compare(*run(*first.tensors, v_scale=2.0, return_lse=True), out_scale=2.0)
 
 
+@pytest.mark.archs(90)
 @every_wrapper
 def test_host_work_does_not_grow_with_the_batch(kind):
     def calls_in_a_run(size):

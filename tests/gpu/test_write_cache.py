@@ -13,7 +13,7 @@ from tools.bundle.build import sources_of
 from tools.cases.cache_writes import CacheWrite, WriteSpec, bits, stored
 from tools.cases.spec import BF16, E4M3, E5M2, FP16
 
-pytestmark = pytest.mark.archs(90, 100, 103)
+pytestmark = pytest.mark.archs(80, 86, 87, 89, 90, 100, 103, 120, 121)
 
 
 def on_gpu(*numbers, dtype=torch.int64):
@@ -128,7 +128,7 @@ def test_one_plan_serves_any_number_of_tokens():
     assert case.fault(*buffers) is None
 
 
-@pytest.mark.archs(90)
+@pytest.mark.archs(80, 86, 87, 89, 90, 120, 121)
 @pytest.mark.parametrize("is_graph", [False, True])
 def test_attention_sees_the_write_before_it_and_not_the_one_after(is_graph):
     """All of these launches overlap the end of the one before."""

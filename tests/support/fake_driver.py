@@ -154,6 +154,7 @@ class FakeDriver:
             "COMPUTE_CAPABILITY_MAJOR": self.capability[0],
             "COMPUTE_CAPABILITY_MINOR": self.capability[1],
             "MULTIPROCESSOR_COUNT": self.sm_count,
+            "L2_CACHE_SIZE": 50 << 20,
         }[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def _cuDevicePrimaryCtxRetain(self, device):

@@ -74,13 +74,13 @@ def test_a_directory_is_packed_as_a_copy_with_downloads_off(cubin_pack, tmp_path
     assert os.environ["CUBIN_DISPATCH_OFFLINE"] == "1"
 
 
-@pytest.mark.parametrize("cubin_gpu", ["sm_90", "sm_80"], indirect=True)
+@pytest.mark.parametrize("cubin_gpu", ["sm_90", "sm_75"], indirect=True)
 def test_the_recording_gpu_has_the_chosen_architecture(cubin_gpu):
     import cubin_dispatch
     from tests.support.calls import native_call
 
-    if cubin_gpu.arch == "sm_80":
-        with pytest.raises(cubin_dispatch.UnsupportedProblemError, match="sm_80"):
+    if cubin_gpu.arch == "sm_75":
+        with pytest.raises(cubin_dispatch.UnsupportedProblemError, match="sm_75"):
             cubin_dispatch.decode(**native_call())
     else:
         cubin_dispatch.decode(**native_call())

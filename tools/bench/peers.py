@@ -57,11 +57,11 @@ def _causal_draft_mask(x: Inputs, q_len: int) -> Tensor:
     return x.int32(words * len(x.kv_lens)).view(torch.uint16).view(-1, q_len, 2)
 
 
-def flashinfer_mla(x: Inputs) -> Call | None:
+def flashinfer_mla(x: Inputs, backend: str = "fa3") -> Call | None:
     w = x.workload
     if w.top_k or w.kv_dtype == E4M3:
         return None
-    wrapper = import_flashinfer().mla.BatchMLAPagedAttentionWrapper(x.workspace, backend="fa3")
+    wrapper = import_flashinfer().mla.BatchMLAPagedAttentionWrapper(x.workspace, backend=backend)
     widths = (w.head_dim_v, w.head_dim - w.head_dim_v)
     wrapper.plan(
         x.q_offsets, x.offsets(x.page_counts), x.page_ids, x.kv_lens, w.num_q_heads, *widths,

@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("The GPU has faulted, so the remaining cases cannot run in this process.")
     print(
         f"{soak.calls} calls of {sum(map(len, groups))} cases in {time.monotonic() - start:.0f} s: "
-        f"{len(soak.failures)} failures"
+        f"{len(soak.failures)} failures" + f", {soak.refused} cases refused" * bool(soak.refused)
     )
     return 1 if soak.failures else 0
 

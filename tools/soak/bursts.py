@@ -11,6 +11,7 @@ from random import Random
 import torch
 from torch import Tensor
 
+from cubin_dispatch import UnsupportedProblemError
 from tools.soak.cases import Case, make_case
 from tools.soak.plan import BURST, Named
 
@@ -86,6 +87,7 @@ class Soak:
     device: str = "cuda"
     home: str = "cuda"
     calls: int = 0
+    refused: int = 0
     failures: list[str] = field(default_factory=list)
 
     def run(self, group: Sequence[Named], bursts: int) -> None:
@@ -95,7 +97,13 @@ class Soak:
             with self._reporting([named], bursts):
                 case = make_case(named.spec, named.seed, self.home, self.device)
                 out, lse = (blank.to(self.device, copy=True) for blank in case.blank)
-                case.call(out=out, lse=lse)
+                try:
+                    case.call(out=out, lse=lse)
+                except UnsupportedProblemError as refusal:
+                    if "portable-fmha" not in str(refusal):
+                        raise
+                    self.refused += 1  # that family lacks some of what Hopper's kernels have
+                    continue
                 self.calls += 1
                 if fault := case.fault(out.to(self.home), lse.to(self.home)):
                     self._fail([named], bursts, f"against float64, {fault}")

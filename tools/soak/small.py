@@ -10,6 +10,7 @@ from cubin_dispatch.selectors._hopper.mla_kernels import THIN_ROWS, MlaKind
 from tools.cases.requests import Requests
 from tools.cases.spec import BF16, E4M3, E5M2, FP16, Spec
 from tools.soak.cases import MergeSpec
+from tools.soak.portable_small import PORTABLE_SMALL
 from tools.soak.recipes import (
     DECODE_CUBINS,
     MERGE_CUBINS,
@@ -142,4 +143,5 @@ SMALL: dict[str, Spec | MergeSpec] = {
         }
     ),
     **{cubin: MergeSpec(dtype, (37, 6, 128)) for cubin, dtype in MERGE_CUBINS.items()},
+    **PORTABLE_SMALL,
 }  # fmt: skip

@@ -57,6 +57,7 @@ class AttentionParams(ctypes.Structure):
 NAMED_PARAMS: dict[str, type[ctypes.Structure]] = {
     "attention": AttentionParams,
     "merge": hopper.MergeParams,
+    "write_cache": hopper.PARAMS[Phase.WRITE_CACHE],
 }
 LAYOUT_ID = "+".join(layout_id(params_type, _REVISION) for params_type in NAMED_PARAMS.values())
 
@@ -82,8 +83,11 @@ def attention_key(
 COMBINE_KEY = KEY.pack(
     **dict.fromkeys(KEY.widths, 0) | {"phase": Phase.MERGE, "kv_dtype": DType.FP32}
 )
+WRITE_CACHE_KEY = KEY.pack(**dict.fromkeys(KEY.widths, 0) | {"phase": Phase.WRITE_CACHE})
 
 
 def params_type_of(key: int) -> type[ctypes.Structure]:
+    if key == WRITE_CACHE_KEY:
+        return NAMED_PARAMS["write_cache"]
     is_merge = KEY.unpack(key)["phase"] == Phase.MERGE and key != COMBINE_KEY
     return hopper.MergeParams if is_merge else AttentionParams

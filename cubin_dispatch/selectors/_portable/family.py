@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from cubin_dispatch._artifacts import Bundle, open_bundle
 from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Kernel, Selection
-from cubin_dispatch._core.problem import Device, DType, MergeProblem, Problem
+from cubin_dispatch._core.problem import Device, DType, MergeProblem, Problem, WriteProblem
+from cubin_dispatch.selectors import _write_cache
 from cubin_dispatch.selectors._hopper import merge
 from cubin_dispatch.selectors._hopper.index import HopperIndex
 from cubin_dispatch.selectors._portable import abi, attention
@@ -18,6 +19,11 @@ class Portable:
         self._index = PortableIndex(bundle, arch)
 
     def select(self, problem: Problem, device: Device) -> Selection:
+        if isinstance(problem, WriteProblem):
+            kernel = self._index.kernels[abi.WRITE_CACHE_KEY]
+            launches = _write_cache.select(problem, device, kernel).launches
+            # The sm_80 cubin does not wait for the previous grid, even where Hopper stands in.
+            return Selection(tuple(launch._replace(pdl=False) for launch in launches))
         if isinstance(problem, MergeProblem):
             return self._merge(problem)
         if most_sms := self._index.most_sms:

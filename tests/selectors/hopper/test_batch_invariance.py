@@ -74,6 +74,7 @@ def test_bad_values_are_refused(monkeypatch):
 
 @pytest.mark.usefixtures("trtllm_bundle")
 def test_blackwell_refuses_it_by_the_name_that_asked(monkeypatch):
+    monkeypatch.setenv("CUBIN_DISPATCH_FAMILY", "trtllm-fmha")
     with pytest.raises(UnsupportedProblemError, match="batch_invariant"):
         dry_launch(native_call(batch_invariant=True), arch="sm_100")
     monkeypatch.setenv(VARIABLE, "1")

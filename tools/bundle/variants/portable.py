@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from cubin_dispatch._core.problem import DType, Phase
-from cubin_dispatch.selectors._portable.abi import COMBINE_KEY, attention_key
+from cubin_dispatch.selectors._portable.abi import COMBINE_KEY, WRITE_CACHE_KEY, attention_key
 from tools.bundle.params_header import enumerator
 from tools.bundle.variants.merge import MERGE_VARIANTS
+from tools.bundle.variants.write_cache import WriteCacheVariant
 
 # What each target's cubins run on: the GPU's number, and the KiB of shared memory in its SM.
 TARGETS = {
@@ -191,8 +192,9 @@ ATTENTION = [
         for shape in _MLA_SHAPES
     ),
 ]
+_WRITE_CACHE = WriteCacheVariant("write_cache", "", WRITE_CACHE_KEY)
 _SOURCES: list[tuple[Kernel, str]] = [
-    *((kernel, kernel.source) for kernel in (*ATTENTION, Combine())),
+    *((kernel, kernel.source) for kernel in (*ATTENTION, Combine(), _WRITE_CACHE)),
     *((kernel, "portable/merge.cu") for kernel in MERGE_VARIANTS),
 ]
 PORTABLE_VARIANTS = [
