@@ -157,6 +157,21 @@ def test_inference_mode_writes_through_a_view():
     assert results.flatten(1).mean(1).tolist() == [0, 1, 1, 1, 1, 0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [lambda x: x[1:5], lambda x: x.view(2, 4, 8, 128)[1]])
+def test_a_view_of_an_input_that_starts_within_its_storage_gets_the_result(rows):
+    call = native_call()
+    call["query"].fill_(1)
+    results, wanted = torch.zeros(2, 13, 8, 128, dtype=BF16).unbind()
+    rows(wanted[2:10]).fill_(1)
+
+    def layer(buffer):
+        cubin_dispatch.decode(**call, out=rows(buffer))
+
+    compiled(layer, backend="inductor")(results[2:10])
+    assert torch.equal(results, wanted)
+
+
 @newer_dynamo
 def test_an_early_refusal_is_quoted_under_fullgraph():
     with pytest.raises(torch._dynamo.exc.Unsupported, match="cp_world must be 1"):

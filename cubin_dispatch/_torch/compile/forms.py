@@ -64,6 +64,7 @@ class Form:
         self._signature = Signature(
             OPERATIONS[name], " ".join(options), " ".join(operands), **fixed
         )
+        self.num_tensors = counts["Tensor"]
         self._starts = {name: place for place, name in enumerate(WRITTEN)}
         self._first_constant = len(WRITTEN)
         for kind in _LISTED:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._torch.compile.forms import Placeholder, parse_form
-from cubin_dispatch._torch.compile.ops import define_op, refuse_capture_in_dry_run
+from cubin_dispatch._torch.compile.ops import define_op, refuse_capture_in_dry_run, to_write
 from cubin_dispatch._torch.tensor_map import TensorMap
 
 # Every Kernel, by its id. Those with equal `_identity` launch alike.
@@ -43,6 +43,7 @@ def _fill(node: Any, lists: dict[str, Any]) -> Any:
 def _launch(form: str, read: Any, written: list[Tensor], integers: Any, reals: Any) -> None:
     refuse_capture_in_dry_run(written[0])
     kernel, arguments, options = _read_form(form)
+    written = list(map(to_write, written, read[-len(written) :]))
     lists = {"Tensor": read, "Written": written, "int": integers, "float": reals}
     kernel.launch(*_fill(arguments, lists), **{x: _fill(options[x], lists) for x in options})
 

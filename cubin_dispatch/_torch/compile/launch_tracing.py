@@ -55,4 +55,5 @@ def launch_traced(kernel: Any, arguments: tuple[Any, ...], stream: Any, **option
         launch_that_writes_no_tensor(kernel, *arguments, **options)
     else:
         form = "(" + kernel._identity + ", " + given + ", " + named + ")"
-        launch_op.launch(form, writer.tensors, writer.stored, writer.integers, writer.reals)
+        read = writer.tensors + writer.stored  # see ops.to_write
+        launch_op.launch(form, read, writer.stored, writer.integers, writer.reals)

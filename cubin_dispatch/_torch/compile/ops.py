@@ -30,6 +30,16 @@ def refuse_capture_in_dry_run(tensor: Tensor) -> None:
         )
 
 
+def to_write(rebuilt: Any, original: Any) -> Any:
+    """An op gets each tensor that it writes twice, the second time as one that it only reads.
+
+    torch rebuilds the first from the graph's input, and counts that input's storage offset twice.
+    So the first is used only where the compiler has made a copy to write to.
+    """
+    is_same = rebuilt is not None and torch._C._is_alias_of(rebuilt, original)  # type: ignore[attr-defined]
+    return original if is_same else rebuilt
+
+
 def _launch(call: Call) -> Any:
     refuse_capture_in_dry_run(call[2][0])
     return run_eagerly(*call)
@@ -52,12 +62,20 @@ def _fake_attend(form: str, tensors: Any, integers: Any, reals: Any) -> list[Ten
     return _allocate_results(read_form(form).fill(None, None, None, *tensors, *integers, *reals))
 
 
+def _call_into(text: str, tensors: Any, integers: Any, reals: Any, written: Any) -> Call:
+    form = read_form(text)
+    if originals := tensors[form.num_tensors :]:  # which programs saved by 0.1.0 lack
+        tensors, each = tensors[: form.num_tensors], iter(originals)
+        written = [x if x is None else to_write(x, next(each)) for x in written]
+    return form.fill(*written, *tensors, *integers, *reals)
+
+
 def _attend_into(form: str, tensors: Any, integers: Any, reals: Any, *written: Any) -> Any:
     """Returns the one result that was not given, or else an empty tensor.
 
     An op that writes to its arguments can return neither a list nor None in a tensor's place.
     """
-    call = read_form(form).fill(*written, *tensors, *integers, *reals)
+    call = _call_into(form, tensors, integers, reals, written)
     result = _launch(call)
     for made, given in zip(
         result if result.__class__ is tuple else (result,), written, strict=False
@@ -68,22 +86,18 @@ def _attend_into(form: str, tensors: Any, integers: Any, reals: Any, *written: A
 
 
 def _fake_attend_into(form: str, tensors: Any, integers: Any, reals: Any, *written: Any) -> Any:
-    call = read_form(form).fill(*written, *tensors, *integers, *reals)
+    call = _call_into(form, tensors, integers, reals, written)
     made = _allocate_results(call)
     return made[0] if made else call[2][0].new_empty(0)
 
 
 def _write_cache(form: str, tensors: Any, integers: Any, reals: Any, *pools: Any) -> None:
-    """The pools are among `tensors` as well, and those are the ones to trust.
-
-    For an op that writes, torch rebuilds each view from the graph's input, and counts that input's
-    storage offset twice. So `pools` are used only where the compiler has made a copy to write to.
-    """
+    """The pools are among `tensors` as well."""
     signature, options, given = read_form(form).fill(None, None, None, *tensors, *integers, *reals)
     operands = list(given)
     for place, pool in enumerate(pools, signature.operands.index("out")):
-        if pool is not None and not torch._C._is_alias_of(pool, operands[place]):  # type: ignore[attr-defined]
-            operands[place] = pool
+        if pool is not None:
+            operands[place] = to_write(pool, operands[place])
     _launch((signature, options, tuple(operands)))
 
 

@@ -92,6 +92,7 @@ def run_traced(signature: Signature, options: tuple[Any, ...], operands: tuple[A
     if out is None and lse is None and out_scales is None:
         made = list(ops.attend(*read))
         return made[0] if len(made) == 1 else tuple(made)
+    writer.tensors.extend([x for x in writer.written if x is not None])  # see ops.to_write
     missing = ops.attend_into(*read, out, lse, out_scales)
     asked = "return_lse" in signature.options and options[signature.options.index("return_lse")]
     out = missing if out is None else out
