@@ -13,9 +13,8 @@ from cubin_dispatch._core.launch import (
     Kernel,
     LaunchSpec,
     Selection,
-    TensorMap,
 )
-from cubin_dispatch._core.problem import AttentionProblem, Device, Operand, Phase
+from cubin_dispatch._core.problem import AttentionProblem, Device, Phase
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._hopper.abi import KEY, DecodeParams
 from cubin_dispatch.selectors._hopper.index import (
@@ -40,7 +39,7 @@ HONOURS = GQA_FEATURES | {"draft_mask"}
 
 MATH_WARPS = 4
 _GATHER_WARPS = 4
-_PREFETCH_TILES = 4  # about what DRAM delivers to an SM between two launches
+_PREFETCH_TILES = 1  # more delay the first load, after any kernel that does not end slowly
 _LINE_BYTES = 128
 _SM_SHARED_BYTES = 228 << 10
 _CTA_RESERVED_BYTES = 1 << 10
@@ -141,28 +140,15 @@ def _query_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     return fields
 
 
-def _loader_fields(
-    problem: AttentionProblem, device: Device, tiling: _Tiling
-) -> dict[str, FieldValue]:
+def _loader_fields(problem: AttentionProblem, tiling: _Tiling) -> dict[str, FieldValue]:
     if not uses_tma(problem):
         return {"box_tokens_log2": -1}
     box_tokens = box_tokens_for(problem, tiling.tile_tokens)
-    is_large = problem.batch_size * problem.num_kv_heads >= device.sm_count
-    # A wide head's many prefetches would delay its first loads.
-    prefetch_tiles = 1 if tiling.head_dim > WIDEST_WHOLE_HEAD else _PREFETCH_TILES
-
-    def tensor_map(pool: Operand) -> TensorMap:
-        plain = pool_tensor_map(pool, tiling.head_dim, box_tokens)
-        # A row's lines come in separate loads. DRAM delivers them 0.4% faster in pairs, though
-        # not to a few requests, whose start matters more.
-        has_pairs = pool.shape[-1] * pool.dtype.itemsize % (2 * _LINE_BYTES) == 0
-        return plain._replace(l2_promotion="L2_256B") if has_pairs and is_large else plain
-
     return {
         "box_tokens_log2": _log2(box_tokens),
-        "k_map": tensor_map(problem.key),
-        "v_map": tensor_map(problem.value),
-        "prefetch_tiles": prefetch_tiles if problem.pdl else 0,
+        "k_map": pool_tensor_map(problem.key, tiling.head_dim, box_tokens),
+        "v_map": pool_tensor_map(problem.value, tiling.head_dim, box_tokens),
+        "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
     }
 
 
@@ -222,7 +208,7 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     fields = {
         **gqa_fields(problem),
         **_query_fields(problem),
-        **_loader_fields(problem, device, tiling),
+        **_loader_fields(problem, tiling),
         "kv_capacity": capacity,
         "chunk_tiles": _CHUNK_TILES if problem.batch_invariant else 0,
         "most_chunks": most_chunks,
