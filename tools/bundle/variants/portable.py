@@ -158,7 +158,7 @@ _SHAPES = {  # by the bytes in an element of the cache, and its widths
     (2, 192, 128): (Shape(16, 64, 1, row_warps=4),),  # DeepSeek's prefill
     (2, 256, 256): (
         Shape(16, 16, 2, column_warps=4),
-        Shape(16, 32, 1, row_warps=8, shared_query_blocks=16, most_ctas=1),
+        Shape(16, 32, 1, row_warps=4, shared_query_blocks=8),
     ),
     (1, 64, 64): (
         Shape(16, 16, 3, key_warps=8),

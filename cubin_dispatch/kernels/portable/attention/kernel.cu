@@ -10,8 +10,6 @@
 namespace portable {
 
 constexpr int kTilesAhead = kStages > 1 ? kStages - 1 : 1;
-// A thin tile must keep memory busy. A full one hides the loader's arithmetic among its products.
-constexpr bool kCopiesFirst = kTileRows == 16 && kStages > 1;
 
 // Starts on a tile's K, and on its V too unless there is only one stage.
 __device__ inline void start_loading(const Params& p, Work& work, const Loader& loader,
@@ -37,18 +35,17 @@ __device__ inline void attend(const Params& p, Shared& smem) {
 #pragma unroll 1
   for (; tile_key < work.keys.end; tile_key += kTileKeys) {
     const uint32_t free_stage = stage + (stage == first_stage ? kStages - 1 : -1) * kStageBytes;
-    if constexpr (kCopiesFirst) loader.find_rows(p, work, tile_key + kTilesAhead * kTileKeys);
+    if constexpr (kStages > 1) loader.find_rows(p, work, tile_key + kTilesAhead * kTileKeys);
     wait_for_copies_but<kTilesAhead - 1>();
     __syncthreads();
-    if constexpr (kCopiesFirst) {
+    if constexpr (kStages > 1) {
       start_loading(p, work, loader, free_stage);
     } else {
-      if constexpr (kStages == 1) loader.copy_values(p, stage);
-      loader.find_rows(p, work, tile_key + kTilesAhead * kTileKeys);
+      loader.copy_values(p, stage);
+      loader.find_rows(p, work, tile_key + kTileKeys);
     }
     Logits logits = {};
     multiply_keys(p, smem, query, stage, logits);
-    if constexpr (kStages > 1 && !kCopiesFirst) start_loading(p, work, loader, free_stage);
     sum_over_column_warps(smem, logits);
     if constexpr (kStages == 1) {
       wait_for_copies();
@@ -57,7 +54,7 @@ __device__ inline void attend(const Params& p, Shared& smem) {
     }
     const int first_key = tile_key + key_warp() * kWarpKeys;
     const KeyRange plain = work.seen_by_all;
-    const bool is_masked = first_key<plain.begin | first_key + kWarpKeys> plain.end;
+    const bool is_masked = (first_key < plain.begin) | (first_key + kWarpKeys > plain.end);
     if (is_masked | has_cap_or_bias(p)) {
       if (has_cap_or_bias(p)) cap_and_bias(p, smem, first_key, logits);
       if (is_masked) hide_keys(visible_to_lane(p, work, first_key), logits);
