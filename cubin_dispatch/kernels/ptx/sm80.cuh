@@ -51,6 +51,21 @@ __device__ constexpr int element_bytes(DType type) {
 
 // Barriers
 
+// A barrier that tells all its threads whether any one's `condition` holds.
+template <int kId, int kThreads>
+__device__ inline bool sync_threads_any(bool condition) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p;"
+      "  setp.ne.b32 p, %1, 0;"
+      "  bar.red.or.pred p, %2, %3, p;"
+      "  selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(condition ? 1 : 0), "n"(kId), "n"(kThreads)
+      : "memory");
+  return any;
+}
+
 struct alignas(8) Barrier {
   uint64_t state;
 };
@@ -159,6 +174,23 @@ __device__ inline void store_global(void* address, uint4 value) {
                : "memory");
 }
 
+// Zero if `condition` is false. It has no branch, so that it can be scheduled among products.
+__device__ inline uint32_t load_if(bool condition, const void* address) {
+  uint32_t value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(address), "r"(condition ? 1 : 0));
+  return value;
+}
+
+// Likewise. Several threads may set one flag.
+__device__ inline void set_shared_if(bool condition, uint32_t& flag) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.volatile.shared.b32 [%0], 1; }" ::"r"(
+                   shared_address(&flag)),
+               "r"(condition ? 1 : 0)
+               : "memory");
+}
+
 // Asynchronous copies
 
 __device__ inline uint64_t l2_evict_first_policy() {
@@ -226,7 +258,28 @@ __device__ inline void mma_16x8x16(float (&c)[4], uint4 a, uint2 b) {
   }
 }
 
+// Closes a group of this thread's copy_16_async calls, which may be empty.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kLatest>
+__device__ inline void wait_for_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
+}
+
 // Arithmetic
+
+// Bytes 0 and 2, or 1 and 3, each sign-extended to 16 bits.
+template <bool kOdd>
+__device__ inline uint32_t extend_bytes(uint32_t four) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(kOdd ? 0xb391 : 0xa280));
+  return pair;
+}
+
+__device__ inline uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -16,6 +16,13 @@ __device__ inline void store_matrices(uint32_t address, uint4 m) {
                : "memory");
 }
 
+__device__ inline void store_matrices_transposed(uint32_t address, uint4 m) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+      : "memory");
+}
+
 // Programmatic dependent launch. Both do nothing in an ordinary launch.
 
 __device__ inline void wait_for_previous_grid() {

@@ -6,7 +6,6 @@
 #include "common/request.cuh"
 #include "common/warp.cuh"
 #include "generated/mla_params.cuh"
-#include "ptx/mla_extra.cuh"
 #include "ptx/sm90.cuh"
 #include "ptx/sm90a.cuh"
 

@@ -3,7 +3,7 @@
 #include "common/fragment.cuh"
 #include "common/kv_tile.cuh"
 #include "portable/schedule.cuh"
-#include "ptx/sm80_pipelines.cuh"
+#include "ptx/sm80.cuh"
 
 namespace portable {
 
