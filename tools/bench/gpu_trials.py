@@ -9,7 +9,7 @@ import torch
 from tools.bench import ours, peers, timing
 from tools.bench.inputs import Call, Inputs
 from tools.bench.measuring import Prepare, Trial, trials_on
-from tools.bench.results import OURS, OURS_INVARIANT, OURS_NO_PDL, OURS_WRAPPER
+from tools.bench.results import OURS, OURS_FIRST_LAYER, OURS_INVARIANT, OURS_NO_PDL, OURS_WRAPPER
 from tools.bench.shapes import EXTRA, REFERENCE, SERVING, VARIED
 from tools.bench.workloads import Workload
 
@@ -38,6 +38,7 @@ _DEFAULT_AND_INVARIANT: dict[str, Prepare] = {
 }
 _ON_SERVING_STEPS: dict[str, Prepare] = {
     **_DEFAULT_AND_INVARIANT,
+    OURS_FIRST_LAYER: ours.first_layer,
     "flash-attention-3-planned": partial(peers.flash_attention_3_step, may_split=True),
     "flash-attention-3-unsplit": partial(peers.flash_attention_3_step, may_split=False),
 }

@@ -1,8 +1,10 @@
 """This project's entry points. Each is imported on use, since `first_result` times the import."""
 
 from importlib import import_module
+from itertools import cycle
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tools.bench import wrappers
@@ -34,6 +36,17 @@ def native(x: Inputs, **options: Any) -> Call:
         )
     return lambda query, cache: api.prefill_ragged(
         query, *cache, x.q_offsets, x.kv_offsets, q_len, **options
+    )
+
+
+def first_layer(x: Inputs) -> Call:
+    """A step whose schedule is never the saved one, since the table's width keeps changing."""
+    prefill, w = import_module("cubin_dispatch").prefill, x.workload
+    padded, width = torch.nn.functional.pad(x.page_table, (0, 4)), x.page_table.shape[1]
+    pairs, odd = divmod(max(len(x.caches), 2), 2)
+    tables = cycle([padded[:, : width + more] for more in [0, 1] * pairs + [2] * odd])
+    return lambda query, cache: prefill(
+        query, cache, next(tables), x.kv_lens, x.q_offsets, max(w.q_lens), out=x.out
     )
 
 

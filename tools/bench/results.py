@@ -8,6 +8,7 @@ from pathlib import Path
 
 OURS = "ours"
 OURS_NO_PDL = "ours-no-pdl"
+OURS_FIRST_LAYER = "ours-first-layer"
 OURS_INVARIANT = "ours-invariant"
 OURS_WRAPPER = "ours-wrapper"
 FLOOR = "floor"

@@ -8,6 +8,7 @@ from tools.bench.results import (
     BASELINE_PREFIX,
     KINDS,
     OURS,
+    OURS_FIRST_LAYER,
     OURS_INVARIANT,
     OURS_NO_PDL,
     OURS_WRAPPER,
@@ -140,7 +141,8 @@ def speed_table(results: Results, group: str) -> str:
 
     names = (name.removeprefix("extra-").removeprefix("serving-") for name in workloads)
     columns = {"Workload": [f"`{name}`" for name in names]}
-    for name, label in {OURS: "Ours", OURS_NO_PDL: "No PDL", **PEER_LABELS}.items():
+    ours = {OURS: "Ours", OURS_NO_PDL: "No PDL", OURS_FIRST_LAYER: "First layer"}
+    for name, label in (ours | PEER_LABELS).items():
         rows = [results.find(workload, name) for workload in workloads]
         if is_ours(name) or any(row.microseconds for row in rows):
             columns[f"{label} (µs)"] = [_time(row, results.best_peer(row.workload)) for row in rows]
@@ -151,6 +153,7 @@ def speed_table(results: Results, group: str) -> str:
     columns["% of roofline"] = column(results.share_of_floor, "{:.0%}")
     columns["Error"] = column(lambda name: results.find(name).error, "{:.1e}")
     speedups = {"Over best peer": OURS, "The same, no PDL": OURS_NO_PDL}
+    speedups["The same, first layer"] = OURS_FIRST_LAYER
     for header, name in speedups.items():
         columns[header] = column(partial(results.speedup, implementation=name), "{:.3f}x")
 
