@@ -6,7 +6,7 @@ from typing import Any
 
 from cubin_dispatch._runtime.recorder import Launch
 from cubin_dispatch.selectors import families
-from cubin_dispatch.selectors._hopper import abi as hopper
+from cubin_dispatch.selectors._own import abi as own
 
 
 def show(label: str, text: str) -> None:
@@ -20,7 +20,7 @@ def key_fields(launch: Launch) -> dict[str, int | str]:
     if not (key := next(keys, None)):
         return {}
     fields = key._spell(key.unpack(launch.key))
-    if key is hopper.KEY and fields["tokens_per_page_log2"] == hopper.DYNAMIC_PAGE:
+    if key is own.KEY and fields["tokens_per_page_log2"] == own.DYNAMIC_PAGE:
         fields["tokens_per_page_log2"] = "dynamic"
     return fields
 

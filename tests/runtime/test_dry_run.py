@@ -10,6 +10,7 @@ import torch
 from cubin_dispatch import InvalidArgumentError, decode, dry_run, plan_decode, preload, support
 from cubin_dispatch._core.problem import DType
 from cubin_dispatch.selectors._hopper import abi as hopper
+from cubin_dispatch.selectors._own.abi import Mask
 from tests.support.calls import BF16, E4M3, FP16, INT32, dry_launch, fields_of, native_call
 
 
@@ -116,9 +117,9 @@ def test_the_stride_of_an_axis_of_size_one_does_not_matter():
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, {"mask": hopper.Mask.CAUSAL, "kv_dtype": DType.BF16, "head_dim_by_16": 8}),
-        ({"window_left": 0}, {"mask": hopper.Mask.WINDOW}),
-        ({"window_left": -1}, {"mask": hopper.Mask.CAUSAL}),
+        ({}, {"mask": Mask.CAUSAL, "kv_dtype": DType.BF16, "head_dim_by_16": 8}),
+        ({"window_left": 0}, {"mask": Mask.WINDOW}),
+        ({"window_left": -1}, {"mask": Mask.CAUSAL}),
         ({"dtype": FP16, "kv_dtype": E4M3}, {"q_dtype": DType.FP16, "kv_dtype": DType.E4M3}),
         ({"head_dim": 64}, {"head_dim_by_16": 4}),
         ({"head_dim": 240}, {"head_dim_by_16": 16}),

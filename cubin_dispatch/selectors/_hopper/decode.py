@@ -28,12 +28,10 @@ from cubin_dispatch.selectors._hopper.operands import (
     box_tokens_for,
     check_features,
     check_layouts,
-    gqa_fields,
-    kv_capacity,
     pool_tensor_map,
     uses_tma,
-    with_scratch,
 )
+from cubin_dispatch.selectors._own.fields import gqa_fields, kv_capacity, with_scratch
 
 HONOURS = GQA_FEATURES | {"draft_mask"}
 

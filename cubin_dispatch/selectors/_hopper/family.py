@@ -9,9 +9,8 @@ from cubin_dispatch._core.launch import Kernel, Selection
 from cubin_dispatch._core.problem import Device, MergeProblem, Phase, Problem, WriteProblem
 from cubin_dispatch.selectors._hopper import abi, route
 from cubin_dispatch.selectors._hopper.index import HopperIndex
-from cubin_dispatch.selectors._own_index import read_own_index
-
-WRITE_CACHE_KEY = abi.KEY.pack(**dict.fromkeys(abi.KEY.widths, 0) | {"phase": Phase.WRITE_CACHE})
+from cubin_dispatch.selectors._own.abi import WRITE_CACHE_KEY
+from cubin_dispatch.selectors._own.index import read_own_index
 
 
 class Hopper:
@@ -35,18 +34,18 @@ class Hopper:
     def select(self, problem: Problem, device: Device) -> Selection:
         # Most models never need these, which would delay their first result by 2 ms.
         if isinstance(problem, WriteProblem):
-            from cubin_dispatch.selectors import _write_cache
+            from cubin_dispatch.selectors._own import write_cache
 
             if (kernel := self._index.kernels.get(WRITE_CACHE_KEY)) is None:
                 raise UnsupportedProblemError(
                     "This hopper-fmha bundle has no kernel that writes a cache. Use the bundle "
                     "that came with this release."
                 )
-            return _write_cache.select(problem, device, kernel)
+            return write_cache.select(problem, device, kernel)
         if isinstance(problem, MergeProblem):
-            from cubin_dispatch.selectors._hopper import merge
+            from cubin_dispatch.selectors._own import merge
 
-            return merge.select(problem, self._index)
+            return merge.select(problem, self._index.kernels, pdl=True)
         if problem.phase == Phase.MLA:
             from cubin_dispatch.selectors._hopper import mla
 

@@ -6,7 +6,8 @@ from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.key import listed
 from cubin_dispatch._core.launch import Kernel
 from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
-from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
+from cubin_dispatch.selectors._hopper.abi import KEY
+from cubin_dispatch.selectors._own.abi import DYNAMIC_PAGE, Mask
 
 HEAD_DIM_STEP = 16  # of the kernels' own widths
 WIDEST_WHOLE_HEAD = 256  # kernels divide the columns of wider ones among warps or CTAs

@@ -26,10 +26,12 @@ from cubin_dispatch.selectors._hopper.mla_kernels import (
 )
 from cubin_dispatch.selectors._hopper.operands import (
     ATTENTION_FEATURES,
-    addresses,
-    attention_fields,
     check_features,
     check_layouts,
+)
+from cubin_dispatch.selectors._own.fields import (
+    addresses,
+    attention_fields,
     kv_capacity,
     with_scratch,
 )

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Kernel
 from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
-from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
+from cubin_dispatch.selectors._hopper.abi import KEY
 from cubin_dispatch.selectors._hopper.index import HopperIndex
 from cubin_dispatch.selectors._hopper.operands import fits_tensor_map
+from cubin_dispatch.selectors._own.abi import DYNAMIC_PAGE, Mask
 
 TILE_ROWS = TILE_KEYS = ROTARY_DIM = 64
 BOX_ROWS = THIN_ROWS = 16

@@ -23,16 +23,19 @@ from cubin_dispatch.selectors._hopper.index import (
 )
 from cubin_dispatch.selectors._hopper.operands import (
     GQA_FEATURES,
-    MAX_TOKENS,
-    addresses,
     box_tokens_for,
     check_features,
     check_layouts,
     fits_tensor_map,
-    gqa_fields,
-    kv_capacity,
     pool_tensor_map,
     uses_tma,
+)
+from cubin_dispatch.selectors._own.fields import (
+    MAX_TOKENS,
+    addresses,
+    gqa_fields,
+    kv_capacity,
+    mask_fields,
     with_scratch,
 )
 
@@ -139,27 +142,6 @@ def _loader_fields(
     }
 
 
-def _mask_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
-    fields = addresses(problem, "mask_bits", "mask_offsets", "prefix_lens", "item_positions")
-    if (bits := problem.mask_bits) is not None:
-        (requests, tokens, width), (request_bytes, token_bytes, _) = bits.shape, bits.strides
-        span = (requests - 1) * request_bytes + (tokens - 1) * token_bytes + width
-        fields |= {
-            "has_mask_bits": 1,
-            "mask_bytes": 0 if 0 in bits.shape else span,
-            "mask_request_bytes": request_bytes,
-            "mask_token_bytes": token_bytes,
-            "mask_tokens": MAX_TOKENS if tokens == 1 else smaller(tokens, MAX_TOKENS),
-            "mask_keys": smaller(8 * width, MAX_TOKENS),
-        }
-    if (ranges := problem.key_ranges) is not None:
-        fields |= {"key_ranges": Address.of(ranges), "ranges_token_stride": ranges.strides[0]}
-    if (positions := problem.item_positions) is not None:
-        fields["items_request_stride"] = positions.strides[0]
-        fields["items_width"] = smaller(positions.shape[1], MAX_TOKENS)
-    return fields
-
-
 def _option_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     fields: dict[str, FieldValue] = {
         "kv_dtype": problem.key.dtype,
@@ -247,7 +229,7 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         **gqa_fields(problem),
         **(_split_fields(problem, HEAD_DIM_STEP * key["value_dim_by_16"]) if may_split else {}),
         **_option_fields(problem),
-        **_mask_fields(problem),
+        **mask_fields(problem),
         **_loader_fields(problem, key, ctas),
         "q_map": _query_map(
             problem.query, HEAD_DIM_STEP * key["head_dim_by_16"], heads, tokens_per_tile

@@ -5,7 +5,7 @@ from cubin_dispatch._core.problem import AttentionProblem, Device, Phase
 from cubin_dispatch.selectors._features import unhonoured
 from cubin_dispatch.selectors._hopper import decode, prefill
 from cubin_dispatch.selectors._hopper.index import HopperIndex
-from cubin_dispatch.selectors._hopper.operands import kv_capacity
+from cubin_dispatch.selectors._own.fields import kv_capacity
 
 # Decode's kernel starts and ends some microseconds sooner, which counts in a small batch of short
 # queries. Each pair is the most query rows for a KV head, and the most requests times KV heads.

@@ -1,31 +1,35 @@
-"""portable-fmha's params structs. Its key, and the fields that describe a call, are Hopper's."""
+"""portable-fmha's params structs."""
 
 import ctypes
 from ctypes import c_float, c_int32, c_int64, c_uint32
 
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch._core.struct_layout import TensorMapBytes, declared_as, layout_id
-from cubin_dispatch.selectors._hopper import abi as hopper
+from cubin_dispatch.selectors._own.abi import (
+    CUSTOM_MASK,
+    DYNAMIC_PAGE,
+    GQA,
+    WRITE_CACHE_KEY,
+    Mask,
+    MergeParams,
+    laid_out,
+)
+from cubin_dispatch.selectors._own.abi import KEY as KEY
+from cubin_dispatch.selectors._own.write_cache_abi import WriteCacheParams
 
 BUNDLE = "portable-fmha"
-KEY = hopper.KEY
 
 # Raise this when a field, the key or the grid changes meaning while the layouts stay the same.
 _REVISION = 1
-
-_MASKS = (
-    *("has_mask_bits", "mask_bits", "mask_offsets", "mask_bytes", "mask_request_bytes"),
-    *("mask_token_bytes", "mask_tokens", "mask_keys", "prefix_lens", "item_positions"),
-    *("items_request_stride", "items_width", "key_ranges", "ranges_token_stride", "chunk_mask"),
-)
 
 
 class AttentionParams(ctypes.Structure):
     """Also of the launch that combines the splits."""
 
-    _fields_ = hopper._laid_out(
-        *(field for field in hopper._GQA if field[1] is not TensorMapBytes),
-        *((name, ctype) for name, ctype, *_ in hopper.PrefillParams._fields_ if name in _MASKS),
+    _fields_ = laid_out(
+        *(field for field in GQA if field[1] is not TensorMapBytes),
+        ("chunk_mask", c_int32),  # position & chunk_mask is the chunk's first key; 0: off
+        *CUSTOM_MASK,
         ("draft_mask", declared_as("const uint16_t*")),
         ("draft_mask_token_stride", c_int64),
         ("query", declared_as("const uint32_t*")),
@@ -56,8 +60,8 @@ class AttentionParams(ctypes.Structure):
 
 NAMED_PARAMS: dict[str, type[ctypes.Structure]] = {
     "attention": AttentionParams,
-    "merge": hopper.MergeParams,
-    "write_cache": hopper.PARAMS[Phase.WRITE_CACHE],
+    "merge": MergeParams,
+    "write_cache": WriteCacheParams,
 }
 LAYOUT_ID = "+".join(layout_id(params_type, _REVISION) for params_type in NAMED_PARAMS.values())
 
@@ -68,8 +72,8 @@ def attention_key(
     """Masks, the page size and the query's dtype are run-time parameters."""
     return KEY.pack(
         phase=phase,
-        mask=hopper.Mask.CUSTOM,
-        tokens_per_page_log2=hopper.DYNAMIC_PAGE,
+        mask=Mask.CUSTOM,
+        tokens_per_page_log2=DYNAMIC_PAGE,
         q_dtype=DType.FP16 if kv_dtype.itemsize == 1 else kv_dtype,
         kv_dtype=kv_dtype,
         head_dim_by_16=widths[0] // 16,
@@ -83,11 +87,10 @@ def attention_key(
 COMBINE_KEY = KEY.pack(
     **dict.fromkeys(KEY.widths, 0) | {"phase": Phase.MERGE, "kv_dtype": DType.FP32}
 )
-WRITE_CACHE_KEY = KEY.pack(**dict.fromkeys(KEY.widths, 0) | {"phase": Phase.WRITE_CACHE})
 
 
 def params_type_of(key: int) -> type[ctypes.Structure]:
     if key == WRITE_CACHE_KEY:
         return NAMED_PARAMS["write_cache"]
     is_merge = KEY.unpack(key)["phase"] == Phase.MERGE and key != COMBINE_KEY
-    return hopper.MergeParams if is_merge else AttentionParams
+    return MergeParams if is_merge else AttentionParams

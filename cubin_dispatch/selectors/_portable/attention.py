@@ -10,14 +10,14 @@ from cubin_dispatch._core.errors import BatchTooLargeError, UnsupportedProblemEr
 from cubin_dispatch._core.launch import Address, FieldValue, LaunchSpec, Selection
 from cubin_dispatch._core.problem import AttentionProblem, Device, DType, Phase, Scale
 from cubin_dispatch._core.sizes import larger, smaller
-from cubin_dispatch.selectors._hopper.operands import (
+from cubin_dispatch.selectors._own.fields import (
     MAX_TOKENS,
     addresses,
     gqa_fields,
     kv_capacity,
+    mask_fields,
     with_scratch,
 )
-from cubin_dispatch.selectors._hopper.prefill import _mask_fields
 from cubin_dispatch.selectors._portable import abi, checks
 from cubin_dispatch.selectors._portable.index import THIN_ROWS, PortableIndex, Tile
 
@@ -66,7 +66,7 @@ def _call_fields(problem: AttentionProblem, device: Device) -> dict[str, FieldVa
     group_log2 = (group - 1).bit_length()
     fields: dict[str, FieldValue] = {
         **gqa_fields(problem),
-        **_mask_fields(problem),
+        **mask_fields(problem),
         **addresses(problem, "kv_offsets", "draft_mask"),
         "query": Address.of(query, 4),
         "q_token_stride": query.strides[0],

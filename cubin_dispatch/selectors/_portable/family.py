@@ -4,12 +4,10 @@ import ctypes
 from collections.abc import Iterable
 
 from cubin_dispatch._artifacts import Bundle, open_bundle
-from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Kernel, Selection
-from cubin_dispatch._core.problem import Device, DType, MergeProblem, Problem, WriteProblem
-from cubin_dispatch.selectors import _write_cache
-from cubin_dispatch.selectors._hopper import merge
-from cubin_dispatch.selectors._hopper.index import HopperIndex
+from cubin_dispatch._core.problem import Device, MergeProblem, Problem, WriteProblem
+from cubin_dispatch.selectors._own import merge, write_cache
+from cubin_dispatch.selectors._own.abi import WRITE_CACHE_KEY
 from cubin_dispatch.selectors._portable import abi, attention
 from cubin_dispatch.selectors._portable.index import PortableIndex
 
@@ -20,12 +18,12 @@ class Portable:
 
     def select(self, problem: Problem, device: Device) -> Selection:
         if isinstance(problem, WriteProblem):
-            kernel = self._index.kernels[abi.WRITE_CACHE_KEY]
-            launches = _write_cache.select(problem, device, kernel).launches
+            kernel = self._index.kernels[WRITE_CACHE_KEY]
+            launches = write_cache.select(problem, device, kernel).launches
             # The sm_80 cubin does not wait for the previous grid, even where Hopper stands in.
             return Selection(tuple(launch._replace(pdl=False) for launch in launches))
         if isinstance(problem, MergeProblem):
-            return self._merge(problem)
+            return merge.select(problem, self._index.kernels, pdl=False)
         if most_sms := self._index.most_sms:
             device = device._replace(sm_count=min(device.sm_count, most_sms))
         selection = attention.select(problem, device, self._index)
@@ -35,17 +33,6 @@ class Portable:
             return _with_sizes([*tiles, self._index.kernels[abi.COMBINE_KEY]])
 
         return selection._replace(alternatives=alternatives)
-
-    def _merge(self, problem: MergeProblem) -> Selection:
-        """The kernel is Hopper's, but for the overlap with the previous launch."""
-        if (first := problem.first).dtype not in (DType.BF16, DType.FP16):
-            raise UnsupportedProblemError(
-                f"No kernel merges {first.name} in {first.dtype}. It can be bf16 or fp16."
-            )
-        index = HopperIndex([self._index.kernels[merge.key_for(first.dtype)]])
-        return Selection(
-            tuple(x._replace(pdl=False) for x in merge.select(problem, index).launches)
-        )
 
     def preloadable(self) -> Iterable[tuple[Kernel, int]]:
         return _with_sizes(self._index.kernels.values())

@@ -6,7 +6,7 @@ from cubin_dispatch._artifacts import Bundle
 from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Kernel
 from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
-from cubin_dispatch.selectors._own_index import read_own_index
+from cubin_dispatch.selectors._own.index import read_own_index
 from cubin_dispatch.selectors._portable import abi
 
 THIN_ROWS = 16

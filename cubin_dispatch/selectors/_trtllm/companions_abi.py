@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_float, c_int32, c_int64
 
 from cubin_dispatch._core.struct_layout import declared_as, layout_id
-from cubin_dispatch.selectors import _write_cache_abi as write_cache
+from cubin_dispatch.selectors._own import write_cache_abi as write_cache
 
 BUNDLE = "trtllm-companions"
 _REVISION = 1

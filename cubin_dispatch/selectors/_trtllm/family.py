@@ -11,8 +11,8 @@ from cubin_dispatch._core.errors import IntegrityError, UnsupportedProblemError
 from cubin_dispatch._core.launch import Kernel, LaunchSpec, Selection
 from cubin_dispatch._core.problem import Device, MergeProblem, Problem, WriteProblem
 from cubin_dispatch._core.version import __version__
-from cubin_dispatch.selectors import _write_cache
-from cubin_dispatch.selectors._own_index import read_own_index
+from cubin_dispatch.selectors._own import write_cache
+from cubin_dispatch.selectors._own.index import read_own_index
 from cubin_dispatch.selectors._trtllm import abi as trtllm_gen
 from cubin_dispatch.selectors._trtllm import companions_abi as companions
 from cubin_dispatch.selectors._trtllm.choice import possible_kernels
@@ -59,7 +59,7 @@ class Blackwell:
 
     def select(self, problem: Problem, device: Device) -> Selection:
         if isinstance(problem, WriteProblem):
-            return _write_cache.select(problem, device, self._companions["write_cache"])
+            return write_cache.select(problem, device, self._companions["write_cache"])
         if isinstance(problem, MergeProblem):
             raise UnsupportedProblemError(
                 f"Merging {problem.first.name} has kernels only for sm_90, and this GPU is "

@@ -156,11 +156,3 @@ def test_any_group_size_is_taken(heads):
 def test_heads_that_do_not_divide_are_refused():
     with pytest.raises(ValueError, match=r"10 heads.*4 KV heads"):
         dry_launch(native_call(heads=10, kv_heads=4))
-
-
-@pytest.mark.parametrize(
-    ("batch", "head_dim", "promotion"), [(66, 128, "256B"), (65, 128, "128B"), (66, 64, "128B")]
-)
-def test_cache_lines_come_in_pairs_for_many_requests_of_wide_rows(batch, head_dim, promotion):
-    maps = dry_launch(native_call(batch=batch, head_dim=head_dim)).tensor_maps
-    assert maps["k_map"]["l2_promotion"] == maps["v_map"]["l2_promotion"] == f"L2_{promotion}"

@@ -166,7 +166,19 @@ def params_of(**changes):
 )
 def test_which_calls_may_split_keys_and_share_prefixes(changes, splits, shares):
     params = params_of(**changes)
-    assert (params.num_records > 0, bool(params.finds_prefixes)) == (splits, shares)
+    assert (params.num_records > 0, bool(params.finds_prefixes and params.q_token_bytes)) == (
+        splits,
+        shares,
+    )
+
+
+def test_an_invariant_call_still_looks_for_shared_keys_to_keep_in_l2():
+    assert params_of(batch_invariant=True).finds_prefixes
+
+
+@pytest.mark.parametrize("changes", [{"window_left": 700}, {"chunk_size": 1024}, {"causal": False}])
+def test_layers_that_alternate_with_causal_ones_have_a_schedule_of_their_own(changes):
+    assert (params_of().schedule, params_of(**changes).schedule) == (0, 1)
 
 
 @given(st.integers(32, 1 << 20) | st.integers(32, 64 << 20), st.integers(1, 16), widths)
@@ -179,7 +191,7 @@ def test_the_records_fit_whatever_workspace_is_given(size, group, width):
             1024, 1.0, 1.0, 3, offsets, offsets, kv_layout="NHD",
         )  # fmt: skip
     params, columns = launches[0].params, 16 * hopper.KEY.unpack(launches[0].key)["value_dim_by_16"]
-    assert params.num_records > 0 or (size < 1 << 20 and not params.finds_prefixes)
+    assert params.num_records > 0 or (size < 1 << 20 and not params.q_token_bytes)
     if params.num_records:
         records_bytes = params.num_records * 2 * group * (4 * columns + 8)
         assert params.scratch + (33 << 10) + records_bytes <= len(workspace)

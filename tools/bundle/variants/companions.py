@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from cubin_dispatch.selectors._own.write_cache_abi import KERNEL, SOURCE
 from cubin_dispatch.selectors._trtllm.companions_abi import KERNELS, file_name
-from cubin_dispatch.selectors._write_cache_abi import KERNEL, SOURCE
 
 
 @dataclass(frozen=True)

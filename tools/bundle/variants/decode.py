@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubin_dispatch._core.problem import DType, Phase
-from cubin_dispatch.selectors._hopper.abi import DYNAMIC_PAGE, KEY, Mask
+from cubin_dispatch.selectors._hopper.abi import KEY
 from cubin_dispatch.selectors._hopper.decode import MATH_WARPS, fits_twice
 from cubin_dispatch.selectors._hopper.index import WIDEST_WHOLE_HEAD, head_dim_step
+from cubin_dispatch.selectors._own.abi import DYNAMIC_PAGE, Mask
 from tools.bundle.params_header import enumerator
 
 _HEAD_DIMS = (64, 128, 256, 512)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubin_dispatch._core.problem import DType
-from cubin_dispatch.selectors._hopper.merge import ROW_LANES, key_for
+from cubin_dispatch.selectors._own.merge import ROW_LANES, key_for
 from tools.bundle.params_header import enumerator
 
 _THREADS = 256

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cubin_dispatch.selectors._write_cache_abi import KERNEL, SOURCE, THREADS
+from cubin_dispatch.selectors._own.write_cache_abi import KERNEL, SOURCE, THREADS
 
 
 @dataclass(frozen=True)

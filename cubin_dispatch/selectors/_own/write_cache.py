@@ -3,7 +3,7 @@
 from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Address, FieldValue, Kernel, LaunchSpec, Number, Selection
 from cubin_dispatch._core.problem import CachePart, Device, DType, Operand, Scalar, WriteProblem
-from cubin_dispatch.selectors._write_cache_abi import WriteCacheParams
+from cubin_dispatch.selectors._own.write_cache_abi import WriteCacheParams
 
 _CHUNK_VALUES = 8  # a thread's
 _MOST = 1 << 31  # the kernel counts in 32 bits, and takes larger indices for negative ones

@@ -1,11 +1,12 @@
-"""Lays the merging of partial results out over a Hopper GPU."""
+"""Lays the merging of partial results out over a GPU."""
+
+from collections.abc import Mapping
 
 from cubin_dispatch._core.errors import UnsupportedProblemError
-from cubin_dispatch._core.launch import Address, FieldValue, LaunchSpec, Selection
+from cubin_dispatch._core.launch import Address, FieldValue, Kernel, LaunchSpec, Selection
 from cubin_dispatch._core.problem import DType, MergeProblem, Operand, Phase
-from cubin_dispatch.selectors._hopper.abi import KEY, MergeParams
-from cubin_dispatch.selectors._hopper.index import HopperIndex
-from cubin_dispatch.selectors._hopper.operands import lse_unit
+from cubin_dispatch.selectors._own.abi import KEY, MergeParams
+from cubin_dispatch.selectors._own.fields import lse_unit
 
 ROW_LANES = 8
 _LOAD_BYTES = 16
@@ -25,11 +26,11 @@ def _check_layout(values: Operand) -> None:
         )
 
 
-def select(problem: MergeProblem, index: HopperIndex) -> Selection:
+def select(problem: MergeProblem, kernels: Mapping[int, Kernel], *, pdl: bool) -> Selection:
     first, out, lse = problem.first, problem.out, problem.lse
-    if (kernel := index.kernels.get(key_for(first.dtype))) is None:
+    if (kernel := kernels.get(key_for(first.dtype))) is None:
         raise UnsupportedProblemError(
-            f"No sm_90 kernel merges {first.name} in {first.dtype}. It can be bf16 or fp16."
+            f"No kernel merges {first.name} in {first.dtype}. It can be bf16 or fp16."
         )
     for values in (first, problem.rest, out):
         _check_layout(values)
@@ -67,4 +68,4 @@ def select(problem: MergeProblem, index: HopperIndex) -> Selection:
     if problem.token_mask is not None:
         fields["token_mask"] = Address.of(problem.token_mask)
     grid = (-(-tokens * heads * ROW_LANES // kernel.threads), 1, 1)
-    return Selection(launches=(LaunchSpec(kernel, grid, MergeParams, fields, pdl=True),))
+    return Selection(launches=(LaunchSpec(kernel, grid, MergeParams, fields, pdl=pdl),))

@@ -1,0 +1,1 @@
+"""What the bundles that we compile ourselves have in common, whatever their family."""
