@@ -37,12 +37,14 @@ HONOURS = GQA_FEATURES | {"draft_mask"}
 
 MATH_WARPS = 4
 _GATHER_WARPS = 4
-_PREFETCH_TILES = 1  # more delay the first load, after any kernel that does not end slowly
 _LINE_BYTES = 128
 _SM_SHARED_BYTES = 228 << 10
 _CTA_RESERVED_BYTES = 1 << 10
 # Below this much K and V, latency matters more than bandwidth.
 _BRIEF_LAUNCH_BYTES = 16 << 20
+# A deep prefetch delays the first load, which only a launch of more than this makes up for.
+_LONG_LAUNCH_BYTES = 100 << 20
+_DEEP_PREFETCH_TILES = 4
 _MAX_GRID_YZ = 65535
 _MOST_WARP_ROWS = 16
 # Of batch-invariant calls. Shorter chunks balance better, and each costs a record and its merge.
@@ -86,15 +88,19 @@ def fits_twice(shared_bytes: int) -> bool:
     return 2 * (shared_bytes + _CTA_RESERVED_BYTES) <= _SM_SHARED_BYTES
 
 
+def _most_kv_bytes(problem: AttentionProblem, tiling: _Tiling) -> int:
+    token_bytes = 2 * problem.num_kv_heads * tiling.head_dim * problem.key.dtype.itemsize
+    table_rows = 1 if problem.page_offsets else problem.batch_size
+    return table_rows * kv_capacity(problem) * token_bytes
+
+
 def _place(problem: AttentionProblem, kernel: Kernel, tiling: _Tiling) -> tuple[Kernel, int]:
     """The kernel's block and shared memory for this launch, and its CTAs for each SM."""
     if not uses_tma(problem):
         return kernel._replace(threads=32 * (MATH_WARPS + _GATHER_WARPS)), 1
     if tiling.row_tiles == MATH_WARPS and fits_twice(kernel.shared_bytes):
         return kernel, 2  # four warps cannot keep up with this many rows
-    token_bytes = 2 * problem.num_kv_heads * tiling.head_dim * problem.key.dtype.itemsize
-    table_rows = 1 if problem.page_offsets else problem.batch_size
-    if table_rows * kv_capacity(problem) * token_bytes <= _BRIEF_LAUNCH_BYTES:
+    if _most_kv_bytes(problem, tiling) <= _BRIEF_LAUNCH_BYTES:
         return kernel, 1  # leaves room for the next launch to get ready
     # With no such room, the next launch starts on each SM as that one finishes, and so prefetches
     # just when DRAM has time to spare: up to 4% faster.
@@ -142,11 +148,12 @@ def _loader_fields(problem: AttentionProblem, tiling: _Tiling) -> dict[str, Fiel
     if not uses_tma(problem):
         return {"box_tokens_log2": -1}
     box_tokens = box_tokens_for(problem, tiling.tile_tokens)
+    is_long = _most_kv_bytes(problem, tiling) > _LONG_LAUNCH_BYTES
     return {
         "box_tokens_log2": _log2(box_tokens),
         "k_map": pool_tensor_map(problem.key, tiling.head_dim, box_tokens),
         "v_map": pool_tensor_map(problem.value, tiling.head_dim, box_tokens),
-        "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
+        "prefetch_tiles": (_DEEP_PREFETCH_TILES if is_long else 1) if problem.pdl else 0,
     }
 
 
