@@ -72,7 +72,8 @@ def test_a_tensor_counts_as_written_unless_it_is_declared_const(kernel, launches
     tensors = torch.ones(8, 8), torch.ones(8, 8), torch.ones(128, dtype=torch.uint8)
     calls = traced_calls(step, *tensors)
     lists = [tuple("".join(x.name[2] for x in nodes) for nodes in call[1:3]) for call in calls]
-    assert lists == [("x", "y"), ("x", "y"), ("", "xy"), ("x", "z"), ("", "y")]
+    # What is written is also passed as read: see ops.to_write.
+    assert lists == [("xy", "y"), ("xy", "y"), ("xy", "xy"), ("xz", "z"), ("y", "y")]
     step(*tensors)
     shown = [(x.kernel, bytes(x.params), x.tensor_maps) for x in launches]
     assert shown[:5] == shown[5:]

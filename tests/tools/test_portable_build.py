@@ -22,6 +22,7 @@ SM_REGISTERS, HOPPER_SHARED_BYTES, RESERVED_BYTES = 64 << 10, 228 << 10, 1 << 10
 FIRST_ARCH = {
     r".*\.(f32x2|v8|v4\.[bsuf]64)\b.*": 100,
     r".*(cluster|bulk|bf16x2\b(?<!cvt\.rn\.bf16x2)).*": 90,
+    r"griddepcontrol\.wait": 90,
     r"cvt\.rn\.satfinite\.e(4m3|5m2)x2\.f32": 89,
     r"cp\.async\.(cg\.shared\.global|commit_group|wait_group|wait_all)": 80,
     r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(f16\.f16|bf16\.bf16)\.f32": 80,
@@ -40,10 +41,10 @@ def first_arch_of(instruction):
 
 
 def test_the_table_of_instructions_tells_newer_ones_apart():
-    ptx = "{ @p cp.async.bulk.global [a], [b], 16;\n{ griddepcontrol.wait; }\n@!%p1 bra $L1; // mma"
+    ptx = "{ @p cp.async.bulk.global [a], [b], 16;\n{ tcgen05.fence; }\n@!%p1 bra $L1; // mma"
     assert {x: first_arch_of(x) for x in instructions_of(ptx)} == {
         "cp.async.bulk.global": 90,
-        "griddepcontrol.wait": None,
+        "tcgen05.fence": None,
         "bra": 70,
     }
 

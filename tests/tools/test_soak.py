@@ -19,6 +19,7 @@ from tools.soak import bursts, plan
 from tools.soak.bursts import Soak
 from tools.soak.cases import MergeSpec, make_case
 from tools.soak.plan import BURST, Named, long_run, named, small_run
+from tools.soak.portable_small import PORTABLE_SMALL
 
 RUNS = {"long": partial(long_run, 100_000, seed=0), "small": small_run}
 TINY = Named("tiny:0.0", Spec("decode", [1, 1], [5, 20], heads=2, widths=(16, 16)))
@@ -41,7 +42,8 @@ def test_every_cubin_is_reached(run):
     launches = launches_of(run)
     indexed = {row["name"] for variant in VARIANTS for row in variant.index_rows()}
     assert {launch.kernel for launch in chain(*launches.values())} == indexed
-    assert [name for name, made in launches.items() if not name.startswith(made[0].kernel)] == []
+    misnamed = [name for name, made in launches.items() if not name.startswith(made[0].kernel)]
+    assert [name for name in misnamed if name not in PORTABLE_SMALL] == []
 
 
 @pytest.mark.parametrize("run", RUNS)
