@@ -14,6 +14,7 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
   RingCursor<kStages> ring{smem.stage_barriers};
   wait_for_previous_grid();
   if (threadIdx.x == 0 && gridDim.x > 1) Scratch(p).retract();
+  float logit_scale = logit_scale_of_kv_head(p, assigned.kv_head);
   const float out_scale = out_scale_of_kv_head(p, assigned.kv_head);
 
   for (int chunk = 0;;) {
@@ -22,7 +23,10 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
     const Request request = work.request;
     if (request.index < 0) return;
 
-    const Query query(p, assigned, request, logit_scale_of_kv_head(p, assigned.kv_head));
+    // The widest tiles have no register to keep it in.
+    if constexpr (kRowBlocks * kHeadDim >= 512)
+      logit_scale = logit_scale_of_kv_head(p, assigned.kv_head);
+    const Query query(p, assigned, request, logit_scale);
     const bool has_rows = assigned.first_row < request.q_len * p.group_size;
     const int num_slices = has_rows ? assigned.num_slices : 0;
     Accumulator acc;
