@@ -51,3 +51,31 @@ def test_every_public_name_resolves_and_is_listed():
     for name in cubin_dispatch.__all__:
         assert getattr(cubin_dispatch, name).__name__ == name and name in dir(cubin_dispatch)
     assert not hasattr(cubin_dispatch, "no_such_name")
+
+
+def test_every_flashinfer_name_resolves_and_is_listed():
+    names = cubin_dispatch.flashinfer
+    for name in names.__all__:
+        value = getattr(names, name)
+        assert getattr(value, "__name__", name).split(".")[-1] == name and name in dir(names)
+    assert callable(names.xqa) and not hasattr(names, "no_such_name")
+
+
+@pytest.mark.slow
+def test_a_flashinfer_name_may_first_be_used_in_a_compiled_function():
+    program = """
+import sys, torch, cubin_dispatch
+from cubin_dispatch import flashinfer
+print("cubin_dispatch.flashinfer.prefill" in sys.modules)
+
+@torch.compile(fullgraph=True, backend="aot_eager")
+def step(x):
+    first = flashinfer.single_prefill_with_kv_cache(x, x, x, return_lse=True)
+    return flashinfer.cascade.merge_state(*first, *first)
+
+with cubin_dispatch.dry_run() as launches:
+    step(torch.zeros(4, 2, 128, dtype=torch.bfloat16))
+print(*(launch.kernel.split("_")[0] for launch in launches))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=PACKAGE.parent, text=True)
+    assert output.split() == ["False", "prefill", "merge"]
