@@ -144,6 +144,18 @@ def test_a_second_run_fills_its_own_sections_which_stay_without_one(results, roo
     assert page.read_text() == text
 
 
+def test_a_repeat_replaces_all_rows_of_its_workloads_but_no_floor(results):
+    rows = [Measurement("decode-a", "ours", microseconds=50), Measurement("floor-read", "floor")]
+    rows.append(Measurement("decode-a", "flashinfer-fa2", microseconds=300))
+    merged = report.with_repeat(results, Results(results.device, results.versions, rows))
+    assert merged.speedup("decode-a") == 6 and merged.speedup("mla-c") == 0.95
+    assert merged.workloads("decode") == ["decode-a", "decode-b"]
+    assert merged.read_gb_per_s == results.read_gb_per_s and merged.repeated == ["decode-a"]
+    assert "timed again" in tables.setup(merged) and "timed again" not in tables.setup(results)
+    with pytest.raises(ReportError, match="Other GPU"):
+        report.with_repeat(results, second_run(results))
+
+
 def test_a_short_second_run_has_all_that_the_real_page_asks_of_it(results):
     page = (Path(__file__).parents[2] / "docs/performance.md").read_text("utf-8")
     asked = {name for name in report.MARKED_SECTION.findall(page) if name.startswith("second-")}

@@ -52,6 +52,15 @@ def replace_sections(page: str, sections: dict[str, str], tool: str) -> str:
     return _marked_section(tool).sub(filled, page)
 
 
+def with_repeat(results: Results, repeat: Results) -> Results:
+    if (repeat.device, repeat.versions) != (results.device, results.versions):
+        raise ReportError(
+            f"--repeat ran on the {repeat.device} with {repeat.versions}, and the first run on the "
+            f"{results.device} with {results.versions}. Repeat it in the same setup."
+        )
+    return results.updated_by(repeat)
+
+
 def publish(
     results: Results, root: Path, second: Results | None = None, *, with_failures: bool = False
 ) -> None:
@@ -81,6 +90,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="FILE",
         help="a run on another card, of at least the serving, shared and decode workloads",
     )
+    parser.add_argument(
+        "--repeat",
+        type=Path,
+        metavar="FILE",
+        help="a later run, with the same model of card and versions, whose workloads count instead",
+    )
     parser.add_argument("--root", type=Path, default=Path(__file__).parents[2], help="the checkout")
     parser.add_argument(
         "--with-failures", action="store_true", help="even if a call of ours failed"
@@ -88,6 +103,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     try:
         results = Results.load(arguments.results)
+        if arguments.repeat:
+            results = with_repeat(results, Results.load(arguments.repeat))
         second = arguments.second and Results.load(arguments.second)
         publish(results, arguments.root, second, with_failures=arguments.with_failures)
     except (OSError, ReportError) as failure:

@@ -59,6 +59,7 @@ class Results:
     device: str
     versions: dict[str, str]
     measurements: list[Measurement] = field(default_factory=list)
+    repeated: list[str] = field(default_factory=list)  # workloads whose rows are of a later run
 
     @classmethod
     def load(cls, path: Path) -> "Results":
@@ -68,6 +69,13 @@ class Results:
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    def updated_by(self, later: "Results") -> "Results":
+        """A workload's rows are replaced together, so that each speedup is of one run."""
+        fresh = {row.workload for row in later.measurements if row.implementation != FLOOR}
+        names = dict.fromkeys(row.workload for row in self.measurements + later.measurements)
+        rows = [row for name in names for row in (later if name in fresh else self)._rows(name)]
+        return Results(self.device, self.versions, rows, [x for x in names if x in fresh])
 
     @property
     def our_failures(self) -> list[Measurement]:

@@ -96,6 +96,11 @@ def second_sections(results: Results) -> dict[str, str]:
 def setup(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     text = f"Measured in a single run on one {results.device}, with {versions}."
+    if results.repeated:
+        text += (
+            f" The exceptions are {len(results.repeated)} workloads that were timed again, with "
+            "their peers, on a card of the same model."
+        )
     if results.read_gb_per_s:
         text += f" A kernel that only reads reached {results.read_gb_per_s:,.0f} GB/s."
     rates = [f"{rate:,.0f} TFLOP/s in `{dtype}`" for dtype, rate in results.matmul_tflops.items()]
