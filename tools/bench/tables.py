@@ -131,7 +131,7 @@ def summary_table(results: Results) -> str:
         return f"No other library was timed in the latest run, on one {results.device}."
     names = ", ".join(sorted(peers, key=str.lower)).replace("FA3", "FlashAttention-3")
     caption = (
-        f"This is our speedup over the fastest peer on each workload, in one run on one "
+        f"This is our speedup over the fastest peer on each workload, timed side by side on an "
         f"{results.device}. The peers were {names}."
     )
     return f"{caption}\n\n" + markdown(["", "Workloads compared", "Geometric mean", "Range"], rows)
