@@ -268,7 +268,7 @@ def _product_globals():
 def forget_everything():
     """Makes the next call as cold as a new process's first."""
     for _, _, value in _product_globals():
-        if hasattr(value, "cache_clear"):
+        if hasattr(type(value), "cache_clear"):  # vLLM's platform object has every attribute
             value.cache_clear()
     Family.open.cache_clear()
     dispatch.plans.clear()
