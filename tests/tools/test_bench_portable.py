@@ -14,7 +14,7 @@ def test_the_table_compares_with_the_better_peer_and_leaves_out_what_has_none():
         "decode-c": {OURS: 10, TORCH: 10},
         "mla-a": {OURS: 5},
     }
-    _, _, *rows = portable.table(results)
+    _, _, *rows = portable.table(results).splitlines()
     assert [row.split("|")[-2].strip() for row in rows] == ["4.00x", "", "1.00x", "**2.00x**", ""]
 
 

@@ -5,11 +5,10 @@ is installed. Exits with 1 if a result is wrong.
 """
 
 import argparse
-import math
 import re
 import statistics
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 
@@ -22,6 +21,7 @@ from tools.bench.gpu_trials import _clock
 from tools.bench.inputs import Inputs
 from tools.bench.measuring import Prepare
 from tools.bench.shapes import REFERENCE
+from tools.bench.tables import markdown
 from tools.bench.workloads import Workload
 
 OURS, TORCH, FLASHINFER = "Ours", "FlashAttention-2", "FlashInfer fa2"
@@ -49,22 +49,23 @@ def measure(workload: Workload) -> dict[str, float]:
     return times
 
 
-def table(results: Mapping[str, Mapping[str, float]]) -> Iterator[str]:
+def table(results: Mapping[str, Mapping[str, float]]) -> str:
     """The workloads' names start with their kind, and each kind ends in its geometric mean."""
-    names = (OURS, TORCH, FLASHINFER)
-    yield f"| Workload | {' | '.join(f'{name} (µs)' for name in names)} | Over best peer |"
-    yield "| --- | --: | --: | --: | --: |"
+    names, rows = (OURS, TORCH, FLASHINFER), []
     for kind in dict.fromkeys(workload.split("-")[0] for workload in results):
         ratios = []
         for workload, times in results.items():
             if workload.startswith(kind):
-                best = min(times.get(peer, math.inf) for peer in names[1:])
                 cells = [f"{times[name]:.1f}" if name in times else "" for name in names]
-                ratios += [best / times[OURS]] * (best < math.inf)
-                cells.append(f"{ratios[-1]:.2f}x" if best < math.inf else "")
-                yield f"| `{workload}` | {' | '.join(cells)} |"
+                speedup = ""
+                if theirs := [times[peer] for peer in names[1:] if peer in times]:
+                    ratios.append(min(theirs) / times[OURS])
+                    speedup = f"{ratios[-1]:.2f}x"
+                rows.append([f"`{workload}`", *cells, speedup])
         if ratios:
-            yield f"| **Geometric mean** | | | | **{statistics.geometric_mean(ratios):.2f}x** |"
+            mean = f"**{statistics.geometric_mean(ratios):.2f}x**"
+            rows.append(["**Geometric mean**", *[""] * len(names), mean])
+    return markdown(["Workload", *(f"{name} (µs)" for name in names), "Over best peer"], rows)
 
 
 def main() -> None:
@@ -79,7 +80,7 @@ def main() -> None:
     chosen = (w for w in REFERENCE if w.q_dtype.itemsize == 2 and re.search(only, w.name))
     results = {workload.name: measure(workload) for workload in chosen}
     print(f"Measured on one {torch.cuda.get_device_name()}, with torch {torch.__version__}.\n")
-    print("\n".join(table(results)))
+    print(table(results))
 
 
 if __name__ == "__main__":

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch.selectors._portable.abi import COMBINE_KEY, WRITE_CACHE_KEY, attention_key
 from tools.bundle.params_header import enumerator
+from tools.bundle.variants import Variant
 from tools.bundle.variants.merge import MERGE_VARIANTS
 from tools.bundle.variants.write_cache import WriteCacheVariant
 
@@ -18,19 +19,6 @@ TARGETS = {
 }
 CTA_RESERVED_BYTES = 1 << 10
 _COMBINE_THREADS = 256
-
-
-class Kernel(Protocol):
-    @property
-    def source(self) -> str: ...
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def macros(self) -> Mapping[str, object]: ...
-
-    def index_rows(self) -> Iterator[dict[str, Any]]: ...
 
 
 class Shape(NamedTuple):
@@ -121,7 +109,7 @@ class Combine:
 
 @dataclass(frozen=True)
 class PortableVariant:
-    kernel: Kernel
+    kernel: Variant
     arch: str
     source: str
 
@@ -193,7 +181,7 @@ ATTENTION = [
     ),
 ]
 _WRITE_CACHE = WriteCacheVariant("write_cache", "", WRITE_CACHE_KEY)
-_SOURCES: list[tuple[Kernel, str]] = [
+_SOURCES: list[tuple[Variant, str]] = [
     *((kernel, kernel.source) for kernel in (*ATTENTION, Combine(), _WRITE_CACHE)),
     *((kernel, "portable/merge.cu") for kernel in MERGE_VARIANTS),
 ]
