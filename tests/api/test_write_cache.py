@@ -131,7 +131,7 @@ def test_blackwell_launches_its_own_build(trtllm_bundle):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120"])
 def test_the_kernel_builds_for_other_gpus(arch):
-    assert b"write_cache" in build._compile(WriteCacheVariant("write_cache", arch, 0), print)
+    assert b"write_cache" in build._cubin_of(WriteCacheVariant("write_cache", arch, 0), {}, print)
 
 
 _FP8_TOKENS = {"key": zeros(5, 2, 64, dtype=E4M3), "value": zeros(5, 2, 64, dtype=E4M3)}

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import json
 import re
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -113,7 +114,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "a.cu").write_text(f'#include "shared.cuh"\n{ENTRY}a(int* x) {{ *x = kExtra; }}')
     (tmp_path / "b.cu").write_text(f"{ENTRY}b(int* x) {{ *x = VALUE; }}")
     (tmp_path / "kept.json").write_text('{"name": "kept", "sha256": "none"}')
-    places = {"KERNELS": "", "EMBEDDED": "", "CACHE": "cache", "MANIFESTS": ""}
+    places = {"KERNELS": "", "EMBEDDED": "", "CACHE": "cache", "MANIFESTS": "", "CUBIN_PINS": ""}
     for name, place in places.items():
         monkeypatch.setattr(build, name, tmp_path / place)
     recipes = [build.Recipe("kept", "layout", [variant("a"), variant("b")])]
@@ -156,11 +157,16 @@ def test_the_digest_vouches_for_exactly_the_files_of_the_bundle(project):
     assert {name: value for value, name in map(str.split, lines)} == found
 
 
-def test_a_stale_pin_fails_until_it_is_renewed(project, monkeypatch):
-    def run(*flags):
+@pytest.fixture
+def run(monkeypatch):
+    def command(*flags):
         monkeypatch.setattr(sys, "argv", ["bundle", *flags])
         main()
 
+    return command
+
+
+def test_a_stale_pin_fails_until_it_is_renewed(project, run):
     with pytest.raises(SystemExit, match="--pin"):
         run()
     run("--pin")
@@ -169,3 +175,50 @@ def test_a_stale_pin_fails_until_it_is_renewed(project, monkeypatch):
         "name": "kept",
         "sha256": rebuild()[0],
     }
+
+
+def test_an_edit_that_keeps_the_bytes_still_needs_its_pin_renewed(project, run):
+    run("--pin")
+    digest, _ = rebuild()
+    (project / "shared.cuh").write_text("constexpr int kExtra = 1;  // a comment\n")
+    assert rebuild() == (digest, ["a"])
+    with pytest.raises(SystemExit, match=r"kept\.txt.*--pin"):
+        run()
+    run("--pin")
+    run()
+
+
+def vary(monkeypatch, times):
+    """The compiler gives other bytes for `b`, so many times in a row."""
+    real, left = nvrtc.compile_program, iter(range(times))
+
+    def compile_program(main, sources, options):
+        cubin, ptx, log = real(main, sources, options)
+        return cubin + b"other" * (main == "b.cu" and next(left, None) is not None), ptx, log
+
+    monkeypatch.setattr(nvrtc, "compile_program", compile_program)
+
+
+def test_a_clean_build_compiles_again_until_it_has_the_pinned_bytes(project, run, monkeypatch):
+    run("--pin")
+    digest, _ = rebuild()
+    shutil.rmtree(project / "cache")
+    vary(monkeypatch, times=2)
+    assert rebuild() == (digest, ["a", "b", "b", "b"])
+    assert rebuild() == (digest, [])
+
+
+def test_other_bytes_in_the_cache_give_way_to_the_pinned_ones(project, run):
+    run("--pin")
+    digest, _ = rebuild()
+    build._cached(variant("b")).write_bytes(b"other")
+    assert rebuild() == (digest, ["b"])
+
+
+def test_bytes_that_never_come_again_stop_the_build_by_name(project, run, monkeypatch):
+    run("--pin")
+    shutil.rmtree(project / "cache")
+    monkeypatch.setattr(build, "ATTEMPTS", 3)
+    vary(monkeypatch, times=3)
+    with pytest.raises(SystemExit, match="b is unchanged, but 3 compilations"):
+        run()
