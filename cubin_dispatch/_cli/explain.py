@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_count("--head-dim")
     add_count("--head-dim-v", help="V's, if it differs; for mla, the latent part")
     add("--dtype", choices=CHOICES["dtype"], help="the query's")
-    add("--kv-dtype", choices=CHOICES["kv_dtype"])
+    add("--kv-dtype", choices=CHOICES["kv_dtype"], help="fp8_ds_mla is vLLM's format for mla")
     add("--out-dtype", choices=CHOICES["out_dtype"])
     add_count("--page-size")
     add_count("--batch", help="requests")

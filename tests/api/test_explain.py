@@ -55,6 +55,40 @@ def test_a_model_that_lacks_a_kernel_gets_no_lock(config, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+DEEPSEEK = {"model_type": "deepseek_v32"}
+
+
+def test_a_model_with_fp8_ds_mla_rows_prefills_in_its_own_dtype(config):
+    result = explain("sm_90", config=config(DEEPSEEK), kv_dtype="fp8_ds_mla")
+    dense, sparse, *prefills = result.calls
+    assert result and sparse.settings["top_k"] == 2048
+    assert all("_e4m3_scaled_" in call.launches[0].kernel for call in (dense, sparse))
+    assert [call.settings["kv_dtype"] for call in prefills] == [None, None]
+    assert all(call.launches[0].kernel.startswith("prefill_bf16_bf16") for call in prefills)
+
+
+@pytest.mark.parametrize(
+    ("unfit", "remedy"), [({"dtype": "fp16"}, "fp8_ds_mla"), ({"head_dim": 320}, "e4m3")]
+)
+def test_the_first_remedy_for_fp8_ds_mla_rows_keeps_a_quantized_cache(unfit, remedy):
+    result = explain("sm_90", phase="mla", kv_dtype="fp8_ds_mla", **unfit)
+    assert not result
+    assert result.remedies[0] == {"dtype": "bf16", "kv_dtype": remedy, "out_dtype": "bf16"}
+    assert explain("sm_90", phase="mla", **unfit | result.remedies[0])
+
+
+@pytest.mark.parametrize("phase", ["decode", "prefill", "ragged"])
+def test_fp8_ds_mla_rows_are_for_mla_alone(phase):
+    with pytest.raises(InvalidArgumentError, match="fp8_ds_mla goes with the phase mla"):
+        explain("sm_90", phase=phase, kv_dtype="fp8_ds_mla")
+
+
+def test_mla_may_be_non_causal():
+    causal, other = (explain("sm_90", phase="mla", q_len=4, non_causal=x) for x in (False, True))
+    assert causal and other
+    assert causal.calls[0].launches[0].params != other.calls[0].launches[0].params
+
+
 def test_each_remedy_works():
     result = explain("sm_90", phase="mla", dtype="e4m3", kv_dtype="bf16")
     assert not result and result.remedies

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from cubin_dispatch._api.explain.call import call
 from cubin_dispatch._api.explain.model_config import read_questions
-from cubin_dispatch._api.explain.question import CHOICES, USUAL, Question
+from cubin_dispatch._api.explain.question import CHOICES, SCALED_ROWS, USUAL, Question
 from cubin_dispatch._artifacts import Bundle
 from cubin_dispatch._artifacts.kernel_index import parse_arch
 from cubin_dispatch._artifacts.lock_file import Uses, add_to_lock
@@ -22,7 +22,6 @@ from cubin_dispatch.selectors._registry import families_for
 
 # Of an A100, RTX 3090, Jetson AGX Orin, L40S, H100, B200, B300, RTX 5090 and DGX Spark.
 _SM_COUNTS = {80: 108, 86: 82, 87: 16, 89: 142, 90: 132, 100: 148, 103: 148, 120: 170, 121: 48}
-_PHASES_WITH = {"non_causal": ("decode", "prefill", "ragged"), "top_k": ("mla",)}
 _SWITCHES = ("non_causal", "skip_softmax")
 
 
@@ -125,10 +124,14 @@ def _questions(
     if phase:
         same = [asked for asked in questions if asked.phase == phase]
         questions = same or [asked for asked in questions if asked.phase == "prefill"] or questions
-    questions = [dataclasses.replace(asked, **given) for asked in questions]
-    for name, phases in _PHASES_WITH.items():
-        if given.get(name) and any(asked.phase not in phases for asked in questions):
-            raise InvalidArgumentError(f"{name} goes with the phase {' or '.join(phases)}.")
+    questions = [asked.but(given) for asked in questions]
+    are_mla = [asked.phase == "mla" for asked in questions]
+    if given.get("top_k") and not all(are_mla):
+        raise InvalidArgumentError("top_k goes with the phase mla.")
+    if given.get("kv_dtype") == SCALED_ROWS and not any(are_mla):
+        raise InvalidArgumentError(
+            f"kv_dtype {SCALED_ROWS} goes with the phase mla, or with an MLA model's config."
+        )
     return list(dict.fromkeys(_on_one_gpu(asked, gpus) for asked in questions))
 
 
@@ -165,8 +168,7 @@ def _find_remedies(questions: list[Question], gpu: tuple[str, int]) -> list[dict
     pages = [{"page_size": size} for size in (16, 64)]
 
     def works(change: dict[str, Any]) -> bool:
-        changed = (dataclasses.replace(asked, **change) for asked in questions)
-        return not any(_answer(asked, gpu, []).refusal for asked in changed)
+        return not any(_answer(asked.but(change), gpu, []).refusal for asked in questions)
 
     both = (one | other for one in types for other in pages)
     return list(filter(works, types + pages)) or list(filter(works, both))
@@ -176,7 +178,10 @@ def _other_types(asked: Question) -> Iterator[dict[str, Any]]:
     """Those that keep a quantized cache come first."""
     wide = asked.dtype if asked.dtype in ("bf16", "fp16") else "bf16"
     cache = asked.kv_dtype or asked.dtype
-    choices = [("e4m3", cache, out) for out in (wide, "bf16")] if cache != wide else []
+    choices = []
+    if cache == SCALED_ROWS:
+        choices, cache = [("bf16", SCALED_ROWS, "bf16"), (wide, "e4m3", wide)], "e4m3"
+    choices += [("e4m3", cache, out) for out in (wide, "bf16")] if cache != wide else []
     choices += [("e4m3", cache, "e4m3")] if cache == "nvfp4" else []
     choices += [(each, each, each) for each in (wide, "bf16")]
     for choice in dict.fromkeys(choices):

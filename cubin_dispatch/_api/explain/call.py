@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from cubin_dispatch._api.explain.question import ROPE_DIM, Question
+from cubin_dispatch._api.explain.question import ROPE_DIM, SCALED_ROWS, Question
 from cubin_dispatch._core.errors import InvalidArgumentError
 from cubin_dispatch._core.problem import DType
 from cubin_dispatch._ops.block_scales import NVFP4_BLOCK, out_scales_shape
 from cubin_dispatch._ops.checks import TORCH_DTYPES
+from cubin_dispatch._ops.mla import SCALED_ROW_BYTES
 from cubin_dispatch._ops.registry import OPERATIONS
 from cubin_dispatch._ops.signature import Signature
 from cubin_dispatch._torch.entry import run
@@ -35,6 +36,8 @@ def _keys(asked: Question, widths: tuple[int, int]) -> dict[str, Any]:
         return {"key": key, "value": value, "kv_offsets": _indices(batch + 1)}
     pages = -(-(asked.kv_len + -asked.kv_len % _TABLE_TOKENS) // asked.page_size)
     pool = (batch * pages, asked.kv_heads, asked.page_size)
+    if dtype == SCALED_ROWS:
+        dtype, widths = "e4m3", (SCALED_ROW_BYTES, widths[1])
     key, value = (_empty(dtype, *pool, width) for width in widths)
     table = _indices(batch * asked.q_len, asked.top_k) if asked.top_k else _indices(batch, pages)
     keys = {"key": key, "value": value, "page_table": table}

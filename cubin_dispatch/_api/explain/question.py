@@ -1,8 +1,10 @@
 """The calls that `explain` can be asked about."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 ROPE_DIM = 64
+SCALED_ROWS = "fp8_ds_mla"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class Question:
     non_causal: bool = False
     skip_softmax: bool = False
 
+    def but(self, changes: dict[str, Any]) -> "Question":
+        """An MLA model's prefill reads keys that were expanded from the cache, not its rows."""
+        if self.phase == "ragged" and changes.get("kv_dtype") == SCALED_ROWS:
+            changes = changes | {"kv_dtype": None}
+        return replace(self, **changes)
+
 
 _PREFILL = Question(phase="prefill", batch=1, q_len=4096)
 USUAL = {
@@ -39,6 +47,6 @@ DTYPES = ("bf16", "fp16", "e4m3", "e5m2")
 CHOICES = {
     "phase": tuple(USUAL),
     "dtype": DTYPES,
-    "kv_dtype": (*DTYPES, "nvfp4"),
+    "kv_dtype": (*DTYPES, "nvfp4", SCALED_ROWS),
     "out_dtype": (*DTYPES, "nvfp4"),
 }
