@@ -12,14 +12,10 @@ from torch import Tensor
 from cubin_dispatch._api.attention import decode, mla_decode, prefill, prefill_ragged
 from cubin_dispatch._api.merge import merge
 from cubin_dispatch._api.support import support
+from cubin_dispatch._ops.checks import TORCH_DTYPES
 from cubin_dispatch._ops.reference import attend, gather_tokens, relative_error
 
-_DTYPES = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-}
+_DTYPES = {str(ours): theirs for ours, theirs in TORCH_DTYPES.items()}
 # Twice what rounding the weights and the output explains.
 _TOLERANCE, _LSE_TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3}, 5e-3
 # Query tokens and keys of each request. Some are long enough to be split, and one is a decode row.

@@ -17,7 +17,7 @@ from cubin_dispatch._artifacts import open_bundle
 from cubin_dispatch._core.cubin import CubinError, find_kernel, read_cubin, runs_on
 from cubin_dispatch.selectors._hopper.abi import params_type_of
 from tests.support.cubins import compile_source
-from tools.bundle.nvrtc import compile_cubin
+from tools.bundle.nvrtc import compile_program
 
 SOURCE = """
 struct Large { char bytes[5000]; };
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(128, 1, 4) bounded() {}
 __global__ void mangled() {}
 """
 COMPILERS = {
-    "pinned": lambda arch: compile_cubin("k.cu", {"k.cu": SOURCE}, [f"-arch={arch}"])[0],
+    "pinned": lambda arch: compile_program("k.cu", {"k.cu": SOURCE}, [f"-arch={arch}"])[0],
     "installed": lambda arch: compile_source(SOURCE, arch),
 }
 

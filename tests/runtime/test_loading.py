@@ -19,7 +19,7 @@ from tests.artifacts.support import Sample
 from tests.support.calls import FP16, dry_launch, native_call
 from tests.support.fake_driver import forget_everything
 from tools.bundle.build import OPTIONS
-from tools.bundle.nvrtc import compile_cubin
+from tools.bundle.nvrtc import compile_program
 
 PIN = catalog.find_manifest("hopper-fmha").sha256
 
@@ -130,7 +130,8 @@ def test_a_pinned_cubin_with_other_parameters_is_refused_before_loading(
 ):
     path = cubin_of(native_call(), embedded)
     source = 'struct Params { long x[8]; }; extern "C" __global__ void '
-    cubin, _ = compile_cubin("k.cu", {"k.cu": source + signature.format(path.stem) + "{}"}, OPTIONS)
+    source += signature.format(path.stem) + "{}"
+    cubin = compile_program("k.cu", {"k.cu": source}, OPTIONS)[0]
     pin_instead({path.name: cubin})
     with pytest.raises(IntegrityError, match=complaint):
         decode(**native_call())

@@ -21,13 +21,13 @@ ENTRY = 'extern "C" __global__ void '
 
 
 def compile_source(source, *options):
-    return nvrtc.compile_cubin("k.cu", {"k.cu": source}, [*build.OPTIONS, *options])[0]
+    return nvrtc.compile_program("k.cu", {"k.cu": source}, [*build.OPTIONS, *options])[0]
 
 
 def compile_with_header(header):
     main = f'#include "params.cuh"\n{ENTRY}k(test::Params p) {{}}'
     sources = {"k.cu": main, "params.cuh": header, "generated/types.cuh": types_header()}
-    return nvrtc.compile_cubin("k.cu", sources, build.OPTIONS)[0]
+    return nvrtc.compile_program("k.cu", sources, build.OPTIONS)[0]
 
 
 @pytest.mark.parametrize(

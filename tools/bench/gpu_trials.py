@@ -83,7 +83,7 @@ def _implementations(workload: Workload) -> dict[str, Prepare]:
     return _DEFAULT_AND_INVARIANT if workload in VARIED else _ours(workload) | _peers(workload)
 
 
-def _clock(inputs: Inputs, call: Call) -> float:
+def clock(inputs: Inputs, call: Call) -> float:
     step = (call, [(inputs.query, cache) for cache in inputs.caches])
     if inputs.workload.is_serving_step:
         return _between_other_kernels(step)
@@ -99,7 +99,7 @@ def trials() -> Iterator[Trial]:
         yield from trials_on(
             workload,
             _implementations(workload),
-            _clock,
+            clock,
             also_realistic=True,
             num_caches=workload.num_cache_copies,
         )
@@ -109,6 +109,4 @@ def trials() -> Iterator[Trial]:
     for workload in REFERENCE:
         if workload.kind == "prefill":
             sustained = replace(workload, name=f"sustained-{workload.name}")
-            yield from trials_on(
-                sustained, contenders, _clock, num_caches=workload.num_cache_copies
-            )
+            yield from trials_on(sustained, contenders, clock, num_caches=workload.num_cache_copies)

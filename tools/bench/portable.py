@@ -17,7 +17,7 @@ import torch
 import cubin_dispatch
 from tools.bench import checking, ours, peers
 from tools.bench.flash_attention_2 import flash_attention_2
-from tools.bench.gpu_trials import _clock
+from tools.bench.gpu_trials import clock
 from tools.bench.inputs import Inputs
 from tools.bench.measuring import Prepare
 from tools.bench.shapes import REFERENCE
@@ -45,7 +45,7 @@ def measure(workload: Workload) -> dict[str, float]:
             call(inputs.query, inputs.caches[-1])
             if (error := checker.error()) > checking.TOLERANCE_16_BIT:
                 sys.exit(f"{name} is off by {error:.1e} on {workload.name}.")
-            times[name] = _clock(inputs, call)
+            times[name] = clock(inputs, call)
     return times
 
 

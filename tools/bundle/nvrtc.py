@@ -59,14 +59,6 @@ def check_report(log: str) -> None:
         raise BuildError(f"The compiler warned:\n{log}")
 
 
-def compile_cubin(
-    main: str, sources: Mapping[str, str], options: Sequence[str]
-) -> tuple[bytes, str]:
-    """The cubin and the compiler's report."""
-    cubin, _, log = compile_program(main, sources, options)
-    return cubin, log
-
-
 def compile_program(
     main: str, sources: Mapping[str, str], options: Sequence[str]
 ) -> tuple[bytes, bytes, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-from cubin_dispatch.selectors._hopper.family import WRITE_CACHE_KEY
+from cubin_dispatch.selectors._own.abi import WRITE_CACHE_KEY
 from tools.bundle.variants.decode import DECODE_VARIANTS
 from tools.bundle.variants.merge import MERGE_VARIANTS
 from tools.bundle.variants.mla import MLA_VARIANTS

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cubin_dispatch._core.problem import DType, Phase
-from cubin_dispatch.selectors._portable.abi import COMBINE_KEY, WRITE_CACHE_KEY, attention_key
+from cubin_dispatch.selectors._own.abi import WRITE_CACHE_KEY
+from cubin_dispatch.selectors._portable.abi import COMBINE_KEY, attention_key
 from tools.bundle.params_header import enumerator
 from tools.bundle.variants import Variant
 from tools.bundle.variants.merge import MERGE_VARIANTS
