@@ -44,8 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_count("--q-len", help="query tokens a request")
     add_count("--kv-len", help="keys of the longest request")
     add_count("--window", help="keys that a token sees, its own included")
+    add_count("--window-right", help="with --non-causal, the later keys that a token sees")
     add_count("--top-k", help="for sparse mla")
     add("--soft-cap", type=float, metavar="X")
+    add("--alibi", action="store_true", default=None)
     add("--non-causal", action="store_true", default=None)
     add("--skip-softmax", action="store_true", default=None)
 

@@ -89,6 +89,25 @@ def test_mla_may_be_non_causal():
     assert causal.calls[0].launches[0].params != other.calls[0].launches[0].params
 
 
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
+@pytest.mark.parametrize(
+    "model", [{"model_type": "bloom", "n_embed": 512}, {"model_type": "falcon", "alibi": True}]
+)
+def test_a_models_alibi_reaches_its_launches(config, arch, model):
+    biased, plain = (explain(arch, config=config(model), alibi=x) for x in (None, False))
+    assert biased and [call.settings["alibi"] for call in biased.calls] == [True, True]
+    for one, other in zip(biased.calls, plain.calls, strict=True):
+        assert bytes(one.launches[0].params) != bytes(other.launches[0].params)
+
+
+def test_modernbert_only_prefills_and_sees_to_both_sides(config):
+    result = explain("sm_90", config=config({"model_type": "modernbert"}))
+    names = ("phase", "non_causal", "window", "window_right")
+    masks = [tuple(call.settings[name] for name in names) for call in result.calls]
+    assert masks == [("ragged", True, None, None), ("ragged", True, 65, 64)]
+    assert result and result.calls[1].launches[0].params.window_right == 64
+
+
 def test_each_remedy_works():
     result = explain("sm_90", phase="mla", dtype="e4m3", kv_dtype="bf16")
     assert not result and result.remedies
@@ -115,12 +134,13 @@ def test_a_new_family_is_read_by_the_usual_keys_with_a_warning(config, caplog):
         ({**LLAMA, "layer_types": ["full_attention"] * 1001}, "1,000 layers"),
         ({**LLAMA, "model_type": "chatglm", "multi_query_group_num": 2}, "multi_query_group_num"),
         ({**LLAMA, "per_layer_config": {"1": {"head_dim": 64}}}, "layer_types"),
-        ({"model_type": "bert", "num_attention_heads": 12, "hidden_size": 768}, "'bert'"),
+        ({"model_type": "mpnet", "num_attention_heads": 12, "hidden_size": 768}, "'mpnet'"),
+        ({"model_type": "bert", "is_decoder": True}, "is_decoder"),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
         ({"model_type": "new_vl", "text_config": LLAMA}, '"head_dim"'),
         ({"model_type": "deepseek_v3", "layer_types": ["sliding_attention"]}, "sliding_attention"),
         ({"model_type": "deepseek_v4"}, "compressed sparse attention"),
         ({"model_type": "llama", "is_causal": False}, "is_causal"),
-        ({"model_type": "falcon", "alibi": True}, '"alibi"'),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
     ],
 )
@@ -143,6 +163,7 @@ def test_a_huge_config_is_refused_unread_and_a_pipe_is_read(config, tmp_path):
     [
         *[("heads", 0), ("batch", 1.5), ("tensor_parallel", 0), ("sm_count", 0), ("phase", "x")],
         *[("dtype", "nvfp4"), ("non_causal", "yes"), ("soft_cap", -1), ("top_k", 64)],
+        *[("alibi", "yes"), ("window_right", 0)],
         *[("config", ""), ("config", LLAMA)],
     ],
 )
@@ -154,9 +175,11 @@ def test_bad_arguments_are_named(name, value):
 KEYS = st.sampled_from([
     "text_config", "layer_types", "per_layer_config", "num_attention_heads_per_layer", "head_dim",
     "num_attention_heads", "kv_lora_rank", "sliding_window", "multi_query", "attn_config",
-    "attention_other_setting", "global_head_dim", "aliases", "0",
+    "attention_other_setting", "global_head_dim", "aliases", "local_attention", "alibi", "0",
 ])  # fmt: skip
-TYPES = st.sampled_from(["gemma4", "falcon", "deepseek_v32", "laguna", "step3p5", "dbrx", None, 1])
+TYPES = st.sampled_from(
+    ["gemma4", "falcon", "deepseek_v32", "laguna", "step3p5", "dbrx", "modernbert", None, 1]
+)
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 1, 64, -1, 1.5, "", "full_attention", "sliding_attention"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),

@@ -22,7 +22,7 @@ from cubin_dispatch.selectors._registry import families_for
 
 # Of an A100, RTX 3090, Jetson AGX Orin, L40S, H100, B200, B300, RTX 5090 and DGX Spark.
 _SM_COUNTS = {80: 108, 86: 82, 87: 16, 89: 142, 90: 132, 100: 148, 103: 148, 120: 170, 121: 48}
-_SWITCHES = ("non_causal", "skip_softmax")
+_SWITCHES = ("non_causal", "skip_softmax", "alibi")
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ def explain(
     top_k: int | None = None,
     non_causal: bool | None = None,
     skip_softmax: bool | None = None,
+    window_right: int | None = None,
+    alibi: bool | None = None,
 ) -> Explanation:
     """The launches of one call, or of each kind of call that a model makes. It needs no GPU.
 

@@ -63,6 +63,8 @@ def call(asked: Question) -> None:
         "widens_output": asked.phase in ("mla", "ragged"),
         "kv_layout": "NHD" if asked.phase == "ragged" else "HND",
         "window_left": asked.window and asked.window - 1,
+        "window_right": asked.window_right,
+        "alibi": asked.alibi,
         "soft_cap": asked.soft_cap,
         "out_dtype": asked.out_dtype and TORCH_DTYPES[DType[asked.out_dtype.upper()]],
         "causal": not asked.non_causal,

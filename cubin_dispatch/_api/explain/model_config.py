@@ -133,6 +133,9 @@ def _check_unknown_family(config: _Config, name: str | None, *, is_nested: bool)
 
 
 def _window(config: _Config) -> int | None:
+    if config.fields.get("encoder_only"):  # ModernBERT counts the keys to both sides
+        both_sides = config.size("local_attention")
+        return both_sides and both_sides // 2 + 1
     if config.get("use_sliding_window", bool) is False or config.fields.get("sliding_window") == 0:
         return None
     return config.size("sliding_window", "attention_window_size")
@@ -204,11 +207,20 @@ def _mla_questions(layer: _Config, common: dict[str, Any]) -> list[Question]:
     return [decode, *sparse, prefill, replace(prefill, non_causal=True)]
 
 
+def _encoder_question(layer: _Config, common: dict[str, Any]) -> Question:
+    if layer.get("is_decoder", bool):
+        raise layer.refusal('"is_decoder": true')
+    if (positions := layer.get("position_embedding_type", str)) not in (None, "absolute"):
+        raise layer.refusal(f'"position_embedding_type": {json.dumps(positions)}')
+    window_right = common["window"] and common["window"] - 1
+    return replace(USUAL["ragged"], **common, non_causal=True, window_right=window_right)
+
+
 def _questions_of(kind: object, layer: _Config) -> list[Question]:
     is_mla, is_sliding = bool(layer.size("kv_lora_rank")), kind in _SLIDING_KINDS
     if kind not in _FULL_KINDS + (_SPARSE_MLA_KINDS if is_mla else _SLIDING_KINDS):
         raise layer.refusal(f"a layer of the kind {kind!r}")
-    for key in ("alibi", "use_bidirectional_attention", "add_cross_attention", "skip"):
+    for key in ("use_bidirectional_attention", "add_cross_attention", "skip"):
         if layer.fields.get(key) and layer.fields[key] != "vision":  # where text is causal
             raise layer.refusal(f'"{key}": {json.dumps(layer.fields[key])}')
     if layer.fields.get("is_causal") is False:
@@ -216,7 +228,11 @@ def _questions_of(kind: object, layer: _Config) -> list[Question]:
     layer = _apply_keys_of_kind(layer, is_sliding=is_sliding)
     heads = layer.required("num_attention_heads", "n_head", "n_heads")
     is_fp16 = "float16" in (layer.fields.get("dtype"), layer.fields.get("torch_dtype"))
-    common: dict[str, Any] = {"heads": heads, "dtype": "fp16" if is_fp16 else "bf16"}
+    common: dict[str, Any] = {
+        "heads": heads,
+        "dtype": "fp16" if is_fp16 else "bf16",
+        "alibi": bool(layer.get("alibi", bool)),
+    }
     if is_mla:
         return _mla_questions(layer, common)
     common |= {
@@ -227,6 +243,8 @@ def _questions_of(kind: object, layer: _Config) -> list[Question]:
         "window": _window(layer) if is_sliding else None,
         "soft_cap": layer.fields.get("attn_logit_softcapping"),
     }
+    if layer.fields.get("encoder_only"):
+        return [_encoder_question(layer, common)]
     return [replace(USUAL[phase], **common) for phase in ("decode", "prefill")]
 
 

@@ -28,6 +28,8 @@ class Question:
     top_k: int | None = None
     non_causal: bool = False
     skip_softmax: bool = False
+    window_right: int | None = None
+    alibi: bool = False
 
     def but(self, changes: dict[str, Any]) -> "Question":
         """An MLA model's prefill reads keys that were expanded from the cache, not its rows."""

@@ -23,6 +23,8 @@ class Call(NamedTuple):
     window: int | None = None
     soft_cap: float | None = None
     mla_cache_width: int | None = None
+    causal: bool = True
+    window_right: int | None = None
 
 
 def _mask(batch_size, q_length, kv_length, local_size=None, **_):
@@ -50,14 +52,15 @@ def calls_of(config):
     calls = set()
 
     def attention(layer, query, key, value, attention_mask=None, softcap=None, **_):
-        assert getattr(layer, "is_causal", True)
-        window = getattr(attention_mask, "window", None)
-        is_chunk = window == getattr(config, "attention_chunk_size", None)
+        causal = getattr(layer, "is_causal", True)
+        window, right = getattr(attention_mask, "window", None), None
+        if window == getattr(config, "attention_chunk_size", None):
+            window = None
+        if window and not causal:  # such a mask gives the reach to each side
+            window, right = window + 1, window
         latent = getattr(layer, "kv_a_proj_with_mqa", None)
         shapes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
-        calls.add(
-            Call(*shapes, None if is_chunk else window, softcap, latent and latent.out_features)
-        )
+        calls.add(Call(*shapes, window, softcap, latent and latent.out_features, causal, right))
         return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3]), None
 
     transformers.AttentionInterface.register(RECORDER, attention)

@@ -22,11 +22,13 @@ DEFAULTED = (
     "num_attention_heads", "n_head", "n_heads", "num_key_value_heads", "num_kv_heads",
     "head_dim", "v_head_dim", "hidden_size", "n_embd", "d_model", "attn_logit_softcapping",
     "sliding_window", "use_sliding_window", "attention_window_size", "multi_query",
-    "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "index_topk",
+    "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "index_topk", "local_attention",
 )  # fmt: skip
 NOT_FIELDS = (
     "aliases",
+    "alibi",
     "attn_config",
+    "encoder_only",
     "every_layer_slides",
     "global_head_dim",
     "sliding_doubles_kv",
@@ -35,7 +37,7 @@ NOT_FIELDS = (
 OTHER_SIZES = {
     **dict.fromkeys(["num_attention_heads", "n_head", "n_heads"], 12),
     **dict.fromkeys(["hidden_size", "n_embd", "d_model"], 1536),
-    **dict.fromkeys(["sliding_window", "attention_window_size"], 77),
+    **dict.fromkeys(["sliding_window", "attention_window_size", "local_attention"], 77),
     "num_key_value_heads": 6,
     "use_sliding_window": True,
     "max_window_layers": 3,
@@ -96,6 +98,8 @@ def read(tmp_path):
                 x.window,
                 x.soft_cap,
                 width,
+                bool(width) or not x.non_causal,  # MLA's other call is an engine's own
+                x.window_right,
             )
             for x in questions
             if x.phase != "mla"
@@ -113,7 +117,7 @@ def check(read, name, fields):
     assert real and read(saved) == real
     found = read({"model_type": name, **fields})
     # Without a list of layers, a family that can mix windowed and global ones gets both.
-    twins = {call._replace(window=other.window) for call in real for other in found}
+    twins = {x._replace(window=y.window, window_right=y.window_right) for x in real for y in found}
     assert real <= found <= (twins if saved.keys() & {"layer_types", "layers_block_type"} else real)
 
 
@@ -152,6 +156,7 @@ TWO_KINDS = ["sliding_attention", "full_attention"] * 3
             {"new_decoder_architecture": True, "num_attention_heads": 32, "num_kv_heads": 8},
         ),
         ("falcon", {"n_embed": 2048, "num_attention_heads": 32}),
+        ("bloom", {"n_embed": 1024, "num_attention_heads": 16}),
         ("gpt_bigcode", {"multi_query": False}),
         ("gemma4_text", {"global_head_dim": 384, "num_global_key_value_heads": 2}),
         ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
