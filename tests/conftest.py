@@ -1,6 +1,7 @@
 """Marks the tests, and keeps them and their processes off the user's cache and the network."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -19,6 +20,9 @@ pytest.register_assert_rewrite("tests.support", "tests.integrations.transformers
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers whose threads share cores are many times slower
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 USERS_ENVIRONMENT = dict(os.environ)
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 QUICK_TESTS = "not (gpu or network or slow)"
@@ -33,17 +37,19 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.path.is_relative_to(Path(__file__).with_name("gpu")):
         item.add_marker("gpu")
+        item.add_marker(pytest.mark.skip_if_refused("portable-fmha"))
     if "pip_download" in item.fixturenames:
         item.add_marker("network")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """GPU tests are written for all that Hopper has. The portable family says what it lacks."""
+    """Tests are written for all that Hopper has. Another family says what it lacks."""
     try:
         return (yield)
     except UnsupportedProblemError as refusal:
-        if item.get_closest_marker("gpu") and "portable-fmha" in str(refusal):
+        marker = item.get_closest_marker("skip_if_refused")
+        if marker and re.search(marker.args[0], str(refusal)):
             pytest.skip(str(refusal))
         raise
 

@@ -184,16 +184,11 @@ class BatchMLAPagedAttentionWrapper(PrefillWrapper):
             (qo_indptr, kv_indptr, kv_indices, kv_len_arr),
             (cum_seq_lens_q, block_tables, seq_lens, max_q_len),
         )
-        is_plain = planned.needs.plain_mla
-        if is_plain and queries.longest > 1 and not causal:
-            raise UnsupportedProblemError(
-                "This GPU's MLA kernels are causal, but causal=False and a request has "
-                f"{queries.longest} query tokens. Make each token a request over the same pages."
-            )
-        logits = logit_options(causal or is_plain, "NONE", False, -1, None, sm_scale, None, None)
         # The grid grows with this bound, so in a graph it is not the batch's total, as in prefill.
         bound = bound_of("max_q_len", max_q_len, queries.longest) or max(queries.longest, 1)
         needs = planned.needs
+        causal = causal or (needs.plain_mla and bound == 1)  # a lone token sees every key anyway
+        logits = logit_options(causal, "NONE", False, -1, None, sm_scale, None, None)
         if (planned.page_size or 1) >= _LEAST_TABLE_PAGE:
             needs = needs._replace(dense_page_table=True)
         planned = planned._replace(batch_size=len(queries.lens), needs=needs)
@@ -201,7 +196,8 @@ class BatchMLAPagedAttentionWrapper(PrefillWrapper):
         self._least_table_width = _TILE_KEYS // (planned.page_size or 1)
         lens = contents["kv_lens"]
         self._commit_queries(queries, planned, logits, contents, lens, True, (bound, None, None))
-        self._lse_mode, self._enable_pdl, self._needs_whole_rows = lse_mode, enable_pdl, is_plain
+        self._lse_mode, self._enable_pdl = lse_mode, enable_pdl
+        self._needs_whole_rows = needs.whole_mla_query
 
     @lse_method_overloads
     def run(

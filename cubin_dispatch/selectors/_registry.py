@@ -26,11 +26,12 @@ class OpenFamily(Protocol):
 
 
 class Needs(NamedTuple):
-    """What a caller that builds its own index tensors must provide."""
+    """What a caller that builds its own operands must provide."""
 
     dense_page_table: bool = False  # rather than one flat list with offsets
     max_kv_len: bool = False  # without it, kernels are chosen for all that the table can hold
-    plain_mla: bool = False  # causal, over whole rows, with a query of the cache's dtype
+    plain_mla: bool = False  # causal, with a query of the cache's dtype
+    whole_mla_query: bool = False  # rather than its latent and its rotary part
 
 
 class Family(NamedTuple):
@@ -49,11 +50,17 @@ class Family(NamedTuple):
 # Best first.
 FAMILIES = [
     Family("hopper-fmha", (90,), "cubin_dispatch.selectors._hopper"),
-    Family("trtllm-fmha", (100, 103), "cubin_dispatch.selectors._trtllm", Needs(True, True, True)),
+    Family(
+        "trtllm-fmha",
+        (100, 103),
+        "cubin_dispatch.selectors._trtllm",
+        Needs(dense_page_table=True, max_kv_len=True, plain_mla=True, whole_mla_query=True),
+    ),
     Family(
         "portable-fmha",
         (80, 86, 87, 89, 100, 103, 120, 121),
         "cubin_dispatch.selectors._portable",
+        Needs(whole_mla_query=True),
         test_archs=(90,),
     ),
 ]
@@ -93,6 +100,8 @@ def families_for(arch: int) -> list[Family]:
 @functools.cache
 def needs_of(arch: int) -> Needs:
     """Enough for any of that GPU's families. None is opened."""
+    if chosen := _chosen_family():
+        return chosen.needs
     needs = [family.needs for family in FAMILIES if arch in family.archs]
     return Needs(*map(any, zip(*needs, strict=True)))
 

@@ -171,7 +171,8 @@ def _as_bfloat16(tensor):
 class Emulator:
     """With `takes_float32`, float32 heads pass for bf16, so that results can be compared finely."""
 
-    def __init__(self, takes_float32=False):
+    def __init__(self, takes_float32=False, arch="sm_90"):
+        self.arch = arch
         self.calls = []  # each one's launches and arguments
         self._takes_float32, self._capture = takes_float32, None
 
@@ -182,7 +183,7 @@ class Emulator:
             name: _as_bfloat16(x) if is_float32 and name in _HEADS and x is not None else x
             for name, x in named.items()
         }
-        with cubin_dispatch.dry_run() as launches:
+        with cubin_dispatch.dry_run(self.arch) as launches:
             result = dispatch.run_eagerly(signature, options, tuple(shown.values()))
         given = Arguments(signature, options, with_layouts(shown, [], Trace({})))
         problem = signature.operation.describe(given)
@@ -208,7 +209,7 @@ class Emulator:
 def emulating(**options):
     """Puts an Emulator behind every entry point, eager or compiled."""
     emulator = Emulator(**options)
-    with pytest.MonkeyPatch.context() as patch, cubin_dispatch.dry_run():
+    with pytest.MonkeyPatch.context() as patch, cubin_dispatch.dry_run(emulator.arch):
         for module in (entry, ops):
             patch.setattr(module, "run_eagerly", emulator.run)
         yield emulator

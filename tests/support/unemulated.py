@@ -7,10 +7,14 @@ from cubin_dispatch._torch import dispatch, entry
 from cubin_dispatch._torch.compile import ops
 
 
-def launch_of(call):
+def launches_of(call):
     with pytest.MonkeyPatch.context() as patch, cubin_dispatch.dry_run() as launches:
         for module in (entry, ops):
             patch.setattr(module, "run_eagerly", dispatch.run_eagerly)
         call()
-    (launch,) = launches
+    return launches
+
+
+def launch_of(call):
+    (launch,) = launches_of(call)
     return launch

@@ -11,7 +11,7 @@ from cubin_dispatch import flashinfer
 from tests.support.calls import fields_of
 from tests.support.cases import BF16, E4M3, FP16, int32, packed_bits
 from tests.support.prefill_calls import context, fmha_v2
-from tests.support.unemulated import launch_of
+from tests.support.unemulated import launches_of
 from tests.support.wrapper_cases import PREFILLS, WRAPPERS, Batch, workspace
 
 
@@ -88,7 +88,7 @@ def test_a_head_dim_of_72_and_an_e5m2_cache_are_read_where_they_lie(device, kind
     wrapper = case.planned()
     out = wrapper.run(*case.tensors)
     assert out.shape == case.query.shape and means_of(out) == [3.5]
-    fields = fields_of(launch_of(lambda: wrapper.run(*case.tensors)).params)
+    fields = fields_of(launches_of(lambda: wrapper.run(*case.tensors))[0].params)
     assert {x.data_ptr() for x in (case.query, case.k, case.v)} <= {*fields.values()}
 
 

@@ -146,9 +146,13 @@ def test_the_mla_wrapper_takes_each_form_of_tensors(device):
     case.compare(*case.results(wrapper, query=apart, kv_cache=parts[2:]))
     case.compare(*case.results(wrapper, query=(parts[:2], case.query)))
     case.compare(*case.results(wrapper, kv_cache=(case.cache, parts[2:])))
-    case.compare(wrapper.run(*(x.clone() for x in parts)))
     off_by_one = torch.cat((parts[1][..., :1], parts[1]), -1)[..., 1:]  # which must be copied
     case.compare(wrapper.run(apart[0], off_by_one, *parts[2:]))
+
+
+def test_the_mla_wrapper_lets_drafts_see_one_another(device):
+    case = Latent(DRAFTS, device=device)
+    case.compare(*case.results(case.planned(causal=False)), causal=False)
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 48])
@@ -160,6 +164,11 @@ def test_the_mla_wrapper_without_causality_over_caches_that_lie_apart(
     out, lse = case.planned(causal=False).run(*(x.clone() for x in case.parts), return_lse=True)
     assert out.dtype == dtype
     case.compare(out, lse, causal=False)
+
+
+def test_the_mla_wrapper_decodes_over_caches_that_lie_apart(device):
+    case = Latent([(1, length) for length in LENS], device=device)
+    case.compare(case.planned().run(*(x.clone() for x in case.parts)))
 
 
 def test_the_mla_wrapper_without_rotary_columns(device):

@@ -18,6 +18,11 @@ SCALED_ROWS = "fp8_ds_mla"  # a cache whose rows hold their own scales
 _MOST_WIDENED_HEADS = 16  # Hopper multiplies so few in fp16, so an 8-bit query would gain nothing
 
 
+def _may_round_query(model_dtype: torch.dtype, kv_cache_dtype: str) -> bool:
+    """An 8-bit query gives a bf16 output."""
+    return model_dtype == torch.bfloat16 and kv_cache_dtype != SCALED_ROWS
+
+
 class LatentImpl:
     """Comes before one of vLLM's MLA classes."""
 
@@ -36,14 +41,11 @@ class LatentImpl:
         unread = ("alibi_slopes", "sliding_window", "logits_soft_cap", "sinks")
         refuse_options(**{name: layer.get(name) for name in unread})
         super().__init__(**layer)
-        self._is_plain = needs_of(current_platform.get_device_capability().to_int()).plain_mla
+        self._needs = needs_of(current_platform.get_device_capability().to_int())
         config = get_current_vllm_config()
-        # An 8-bit query gives a bf16 output.
-        may_round = (
-            config.model_config.dtype == torch.bfloat16 and self.kv_cache_dtype != SCALED_ROWS
-        )
+        may_round = _may_round_query(config.model_config.dtype, self.kv_cache_dtype)
         gains = self.num_heads * self.dcp_world_size > _MOST_WIDENED_HEADS
-        self.supports_quant_query_input = self._is_plain or (may_round and gains)
+        self.supports_quant_query_input = may_round and (gains or self._needs.plain_mla)
         # One flag should choose both kernels. The layer reads this just after it has made us.
         chosen = config.attention_config
         chosen.mla_prefill_backend = chosen.mla_prefill_backend or MLAPrefillBackendEnum[DENSE]
@@ -56,7 +58,7 @@ class LatentImpl:
             scale, options["out_scale"] = layer._k_scale * scale, layer._k_scale
             if self.supports_quant_query_input:
                 scale = scale * layer._q_scale
-        if isinstance(query, tuple) and (self._is_plain or not may_stay_apart(*query)):
+        if isinstance(query, tuple) and (self._needs.whole_mla_query or not may_stay_apart(*query)):
             query = torch.cat(query, -1) if query[1].shape[-1] else query[0]
         result = mla_decode(
             query,
@@ -92,17 +94,20 @@ class LatentBackend(Backend):
         page_size: int,
         asked: dict[str, Any],
     ) -> str | None:
-        model = get_current_vllm_config().model_config.hf_text_config
+        config = get_current_vllm_config()
+        model, ranks = config.model_config.hf_text_config, config.parallel_config
+        heads = config.model_config.get_num_attention_heads(ranks)
         # A draft model is asked about under its target's config, which may lack these.
         top_k = getattr(model, "index_topk", 2048) if asked["use_sparse"] else None
         is_scaled = asked["kv_cache_dtype"] == SCALED_ROWS
-        if cache_dtype.itemsize == 1 and needs_of(capability.to_int()).plain_mla:
+        may_round = cache_dtype.itemsize == 1 and _may_round_query(dtype, asked["kv_cache_dtype"])
+        if may_round and needs_of(capability.to_int()).plain_mla:
             dtype = cache_dtype
         row = (SCALED_ROW_BYTES, torch.uint8) if is_scaled else (head_size, cache_dtype)
         return refusal(
             capability,
             mla_decode,
-            meta(1, 16, head_size, dtype=dtype),
+            meta(1, heads * ranks.decode_context_parallel_size, head_size, dtype=dtype),
             meta(2, 1 if top_k else page_size, row[0], dtype=row[1]),
             meta(1, top_k or 2),
             meta(1),

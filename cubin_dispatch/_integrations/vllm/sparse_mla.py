@@ -44,10 +44,9 @@ class SparseMlaImpl(LatentImpl, SparseMLACommonImpl):
     ) -> tuple[Tensor, Tensor | None]:
         # The indices count rows of memory, those of other layers between this one's pages too.
         rows, _ = flat_kv_row_view(kv_cache, block_size)
-        return self.attend(
-            layer, q, rows[:, None], topk_indices, valid_counts, top_k=topk_indices.shape[1],
-            top_k_lens=valid_counts,
-        )  # fmt: skip
+        top_k = topk_indices.shape[1]
+        # Each token is a request, whose length is that of its list.
+        return self.attend(layer, q, rows[:, None], topk_indices, valid_counts, top_k=top_k)
 
 
 class SparseMlaBackend(LatentBackend):

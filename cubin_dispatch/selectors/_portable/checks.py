@@ -26,6 +26,11 @@ def check_features(problem: AttentionProblem) -> None:
                 f"{BUNDLE} has no sparse MLA, which {problem.argument_name('top_k')} asks for. "
                 "Pass a page table instead."
             )
+        if feature in ("query_rotary", "key_rotary"):
+            raise UnsupportedProblemError(
+                f"{BUNDLE} reads MLA's rows whole, and cannot take {name}. Pass one tensor with "
+                "the latent columns and then the rotary ones."
+            )
         raise UnsupportedProblemError(f"{BUNDLE} cannot take {name}. Leave it out.")
     if problem.soft_cap and not _LEAST_SOFT_CAP <= problem.soft_cap <= _MOST_SOFT_CAP:
         raise UnsupportedProblemError(

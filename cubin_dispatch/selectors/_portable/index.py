@@ -56,7 +56,7 @@ class PortableIndex:
             offered = "bf16 or fp16" if is_mla else "bf16, fp16, e4m3 or e5m2"
             raise UnsupportedProblemError(
                 f"{key.name} is {key.dtype}, but {abi.BUNDLE} has {'MLA ' * is_mla}kernels only "
-                f"for {offered}."
+                f"for {offered}. Keep the cache in one of those."
             )
         fitting = [
             tile
@@ -70,6 +70,7 @@ class PortableIndex:
             widest = max(by_width)
             raise UnsupportedProblemError(
                 f"{key.name} has head_dim {key.width} and its values {value.width}, but "
-                f"{abi.BUNDLE} has kernels only up to {widest[0]} and {widest[1]}."
+                f"{abi.BUNDLE} has kernels only up to {widest[0]} and {widest[1]}. Use another "
+                "attention backend for this layer."
             )
         return thin, full

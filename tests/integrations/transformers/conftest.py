@@ -7,10 +7,15 @@ from tests.support.emulator import emulating
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def arch():
+    return "sm_90"
+
+
+@pytest.fixture
+def calls(monkeypatch, arch):
     """Each emulated call's launches and arguments. Models may then be float32."""
     monkeypatch.setattr(arguments, "_DTYPES", (*arguments._DTYPES, torch.float32))
-    with emulating(takes_float32=True) as emulator:
+    with emulating(takes_float32=True, arch=arch) as emulator:
         yield emulator.calls
 
 

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from cubin_dispatch._runtime.target import target_override
 from cubin_dispatch._torch import dispatch, entry
+from tests.integrations.vllm.cpu_platform import arch
 from tests.support.emulator import Emulator
 from tools.cases.scaled_rows import pack_scaled_rows, unpack_scaled_rows
 
@@ -17,7 +18,7 @@ launched = set()
 def _run(signature, options, operands):
     if target_override.get() is not None:  # a question, or a dry run
         return dispatch.run_eagerly(signature, options, operands)
-    result = (emulator := Emulator()).run(signature, options, operands)
+    result = (emulator := Emulator(arch=arch())).run(signature, options, operands)
     launched.update(launch.kernel for launch in emulator.calls[0][0])
     return result
 

@@ -100,6 +100,18 @@ def test_a_sparse_layer_sees_only_the_listed_keys(model_of, dtype, most, kernel)
     assert kernels.launched == {"prefill_bf16_bf16_d192_v128", kernel}
 
 
+@pytest.mark.parametrize("arch", ["sm_100"], indirect=True)
+@pytest.mark.parametrize(("dtype", "most"), [("auto", 8e-3), ("fp8", 6e-2)])
+def test_a_sparse_layer_runs_on_nvidias_kernels(model_of, monkeypatch, arch, dtype, most):
+    monkeypatch.setitem(globals(), "HEADS", 16)
+    options = {"block_size": 64, "kv_cache_dtype": dtype, "hf_overrides": {"index_topk": TOP_K}}
+    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA_SPARSE", **options) as config:
+        lists = torch.empty(256, TOP_K, dtype=torch.int32)
+        layer = layer_of(config, use_sparse=True, topk_indices_buffer=lists)
+        assert max(errors(layer, config, ([5, 120, 100], [1, 60, 3], [1, 1, 1]), lists)) < most
+    assert any("Sparse" in kernel for kernel in kernels.launched)
+
+
 def test_the_query_keeps_its_16_bits_and_its_two_parts_over_an_fp8_cache(model_of, monkeypatch):
     queries = []
 

@@ -24,7 +24,7 @@ def output_of(program, **options):
     return subprocess.check_output([sys.executable, "-c", program], **options).split(b"\n")[-2]
 
 
-def reasons(model_of, backend, capability=(9, 0), **asked):
+def reasons(model_of, backend, capability=(9, 0), heads=16, **asked):
     usual = {
         "head_size": 128,
         "dtype": torch.bfloat16,
@@ -32,7 +32,7 @@ def reasons(model_of, backend, capability=(9, 0), **asked):
         "block_size": None,
     }
     asked = AttentionSelectorConfig(**usual | asked)._asdict()
-    with configured(model_of("deepseek_v3"), backend):
+    with configured(model_of("deepseek_v3"), backend, hf_overrides={"num_attention_heads": heads}):
         validate = AttentionBackendEnum[backend].get_class().validate_configuration
         return " ".join(validate(device_capability=DeviceCapability(*capability), **asked))
 
@@ -126,8 +126,24 @@ def test_what_the_kernels_take_is_accepted(model_of, backend, asked):
         (MLA, {**LATENT, "kv_cache_dtype": "fp8_e5m2"}, "e5m2"),
         (MLA, {**LATENT, "use_batch_invariant": True}, "batch invariance"),
         (MLA, {**LATENT, "use_pcp": True}, "PCP"),
+        (DENSE, {"capability": (8, 9), "head_size": 512}, "512"),
+        (MLA, {**LATENT, "capability": (8, 9), "kv_cache_dtype": "fp8"}, "e4m3"),
+        (SPARSE, {**LATENT, "capability": (12, 0), "use_sparse": True}, "no sparse MLA"),
         (SPARSE, {**SCALED, "dtype": torch.float16}, "bf16 query"),
     ],
 )
 def test_anything_else_is_refused_by_name(model_of, backend, asked, named):
     assert named in reasons(model_of, backend, **asked)
+
+
+def test_blackwell_takes_an_fp8_latent_cache_only_from_a_bf16_model(model_of, trtllm_bundle):
+    """Its kernels need an 8-bit query there, and that gives a bf16 output."""
+    asked = {**LATENT, "capability": (10, 0), "kv_cache_dtype": "fp8"}
+    assert reasons(model_of, MLA, **asked) == ""
+    assert "fp16" in reasons(model_of, MLA, **asked, dtype=torch.float16)
+
+
+def test_a_number_of_heads_that_nvidias_bundle_lacks_is_refused(model_of, trtllm_bundle):
+    asked = {**LATENT, "capability": (10, 0), "use_sparse": True}
+    assert reasons(model_of, SPARSE, **asked) == ""
+    assert "20/1 heads" in reasons(model_of, SPARSE, heads=20, **asked)

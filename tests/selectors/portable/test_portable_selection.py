@@ -173,6 +173,7 @@ def mla_call(dtype=BF16, **options):
         ("decode", native_call(query=torch.empty(4, 8, 129, dtype=BF16)[..., :128]), "even"),
         ("mla_decode", mla_call(top_k=5), "sparse MLA.*top_k"),
         ("mla_decode", mla_call(E4M3), "MLA kernels only for bf16 or fp16"),
+        ("mla_decode", mla_call() | {"query": mla_call()["query"].split(512, -1)}, "rows whole"),
     ],
 )
 def test_anything_else_is_refused_by_name(function, call, words):
