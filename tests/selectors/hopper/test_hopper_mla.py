@@ -380,8 +380,3 @@ def test_on_blackwell_the_portable_family_takes_other_drafts(changes):
     with dry_run("sm_100") as launches:
         mla_decode(**native_call(**changes))
     assert launches[-1].file.endswith("_sm_100f.cubin")
-
-
-def test_the_wrapper_refuses_to_plan_drafts_without_causality_on_blackwell():
-    with dry_run("sm_100"), pytest.raises(UnsupportedProblemError, match="causal=False"):
-        Latent([(2, 70)], device="cpu").planned(causal=False)

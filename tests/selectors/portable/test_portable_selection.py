@@ -9,6 +9,7 @@ from cubin_dispatch.selectors._portable.abi import AttentionParams
 from tests.selectors.hopper.limits import assert_within_driver_limits
 from tests.support import fake_driver
 from tests.support.calls import BF16, E4M3, FP16, INT32, fields_of, native_call, padded
+from tests.support.wrapper_names_cases import Latent
 
 FAMILY = "CUBIN_DISPATCH_FAMILY"
 ARCHS = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_103", "sm_120", "sm_121")
@@ -224,6 +225,14 @@ def test_on_blackwell_it_takes_what_nvidias_kernels_refuse(trtllm_bundle):
     (plain,), (capped,) = (explain("sm_100", soft_cap=cap).calls for cap in (None, 30.0))
     assert (plain.family, plain.passed_over) == ("trtllm-fmha", {})
     assert capped.family == "portable-fmha" and "soft_cap" in capped.passed_over["trtllm-fmha"]
+
+
+@pytest.mark.parametrize(("q_len", "kernel"), [(1, "fmhaSm100"), (3, "mla_bf16")])
+def test_on_blackwell_it_takes_the_wrappers_non_causal_drafts(trtllm_bundle, q_len, kernel):
+    case = Latent([(q_len, 300)] * 2, device="cpu")
+    with cubin_dispatch.dry_run("sm_100"):
+        served = cubin_dispatch.support(case.planned(causal=False).run, *case.parts)
+    assert served.kernels[0].startswith(kernel)
 
 
 def test_on_blackwell_a_failed_download_does_not_choose_it(tmp_path, monkeypatch):
