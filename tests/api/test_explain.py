@@ -86,7 +86,7 @@ def test_fp8_ds_mla_rows_are_for_mla_alone(phase):
 def test_mla_may_be_non_causal():
     causal, other = (explain("sm_90", phase="mla", q_len=4, non_causal=x) for x in (False, True))
     assert causal and other
-    assert causal.calls[0].launches[0].params != other.calls[0].launches[0].params
+    assert [x.calls[0].launches[0].params.window_right for x in (causal, other)] == [0, 1 << 30]
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
@@ -97,7 +97,7 @@ def test_a_models_alibi_reaches_its_launches(config, arch, model):
     biased, plain = (explain(arch, config=config(model), alibi=x) for x in (None, False))
     assert biased and [call.settings["alibi"] for call in biased.calls] == [True, True]
     for one, other in zip(biased.calls, plain.calls, strict=True):
-        assert bytes(one.launches[0].params) != bytes(other.launches[0].params)
+        assert (one.launches[0].params.alibi, other.launches[0].params.alibi) == (1, 0)
 
 
 def test_modernbert_only_prefills_and_sees_to_both_sides(config):

@@ -88,7 +88,9 @@ def test_a_head_dim_of_72_and_an_e5m2_cache_are_read_where_they_lie(device, kind
     wrapper = case.planned()
     out = wrapper.run(*case.tensors)
     assert out.shape == case.query.shape and means_of(out) == [3.5]
-    fields = fields_of(launches_of(lambda: wrapper.run(*case.tensors))[0].params)
+    launches = launches_of(lambda: wrapper.run(*case.tensors))
+    (launch,) = (x for x in launches if x.kernel != "combine")  # the portable family's merge
+    fields = fields_of(launch.params)
     assert {x.data_ptr() for x in (case.query, case.k, case.v)} <= {*fields.values()}
 
 

@@ -168,7 +168,7 @@ def test_the_mla_wrapper_without_causality_over_caches_that_lie_apart(
 
 def test_the_mla_wrapper_decodes_over_caches_that_lie_apart(device):
     case = Latent([(1, length) for length in LENS], device=device)
-    case.compare(case.planned().run(*(x.clone() for x in case.parts)))
+    case.compare(case.planned(causal=False).run(*(x.clone() for x in case.parts)))
 
 
 def test_the_mla_wrapper_without_rotary_columns(device):

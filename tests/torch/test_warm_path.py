@@ -253,8 +253,9 @@ def test_memory_stays_bounded_whatever_keeps_changing(driver, monkeypatch, varyi
             driver.tensor_maps.clear(), driver._maps_by_digest.clear()
         gc.collect()
         sys._clear_type_cache()  # it keeps names that were given to getattr
+        sizes = [block.size for block in tracemalloc.take_snapshot().traces]
         # Python's table of interned names is one huge block, which it replaces now and then.
-        return sum(x.size for x in tracemalloc.take_snapshot().traces if x.size < 1 << 18)
+        return sum(sizes) - max((size for size in sizes if size >= 1 << 18), default=0)
 
     tracemalloc.start()
     try:

@@ -64,6 +64,14 @@ def errors(layer, config, steps, lists=None, causal=True):
         yield relative_error(out, torch.cat(expected))
 
 
+def sparse_error(model_of, dtype, steps=([5, 120, 100], [1, 60, 3], [1, 1, 1])):
+    options = {"block_size": 64, "kv_cache_dtype": dtype, "hf_overrides": {"index_topk": TOP_K}}
+    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA_SPARSE", **options) as config:
+        lists = torch.empty(256, TOP_K, dtype=torch.int32)
+        layer = layer_of(config, use_sparse=True, topk_indices_buffer=lists)
+        return max(errors(layer, config, steps, lists))
+
+
 def test_a_context_that_takes_several_chunks_is_merged(model_of, monkeypatch):
     chunk_tokens = staticmethod(lambda config: 64)
     monkeypatch.setattr(
@@ -91,12 +99,7 @@ def test_drafts_of_uneven_lengths_are_decoded(model_of):
     ],
 )
 def test_a_sparse_layer_sees_only_the_listed_keys(model_of, dtype, most, kernel):
-    options = {"block_size": 64, "kv_cache_dtype": dtype, "hf_overrides": {"index_topk": TOP_K}}
-    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA_SPARSE", **options) as config:
-        lists = torch.empty(256, TOP_K, dtype=torch.int32)
-        layer = layer_of(config, use_sparse=True, topk_indices_buffer=lists)
-        steps = ([5, 120, 100], [1, 60, 3], [1, 1, 1])
-        assert max(errors(layer, config, steps, lists)) < most
+    assert sparse_error(model_of, dtype) < most
     assert kernels.launched == {"prefill_bf16_bf16_d192_v128", kernel}
 
 
@@ -104,11 +107,7 @@ def test_a_sparse_layer_sees_only_the_listed_keys(model_of, dtype, most, kernel)
 @pytest.mark.parametrize(("dtype", "most"), [("auto", 8e-3), ("fp8", 6e-2)])
 def test_a_sparse_layer_runs_on_nvidias_kernels(model_of, monkeypatch, arch, dtype, most):
     monkeypatch.setitem(globals(), "HEADS", 16)
-    options = {"block_size": 64, "kv_cache_dtype": dtype, "hf_overrides": {"index_topk": TOP_K}}
-    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA_SPARSE", **options) as config:
-        lists = torch.empty(256, TOP_K, dtype=torch.int32)
-        layer = layer_of(config, use_sparse=True, topk_indices_buffer=lists)
-        assert max(errors(layer, config, ([5, 120, 100], [1, 60, 3], [1, 1, 1]), lists)) < most
+    assert sparse_error(model_of, dtype) < most
     assert any("Sparse" in kernel for kernel in kernels.launched)
 
 
@@ -137,11 +136,7 @@ def test_many_heads_get_an_8_bit_query_unless_rows_have_scales(
     model_of, monkeypatch, dtype, kernel
 ):
     monkeypatch.setitem(globals(), "HEADS", 32)
-    options = {"block_size": 64, "kv_cache_dtype": dtype, "hf_overrides": {"index_topk": TOP_K}}
-    with configured(model_of("deepseek_v3"), "CUBIN_DISPATCH_MLA_SPARSE", **options) as config:
-        lists = torch.empty(256, TOP_K, dtype=torch.int32)
-        layer = layer_of(config, use_sparse=True, topk_indices_buffer=lists)
-        assert max(errors(layer, config, ([5, 20, 9], [1, 1, 1]), lists)) < 6e-2
+    assert sparse_error(model_of, dtype, ([5, 20, 9], [1, 1, 1])) < 6e-2
     assert f"mla_{kernel}" in kernels.launched
 
 
