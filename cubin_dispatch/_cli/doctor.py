@@ -100,7 +100,7 @@ def _describe_gpus() -> tuple[dict[str, Any], list[dict[str, Any]]]:
         ]
     except (ImportError, CubinDispatchError) as error:
         return {"cuda": None, "problem": str(error)}, []
-    return {"cuda": f"{version // 1000}.{version % 1000 // 10}", "problem": None}, described
+    return {"cuda": _driver.dotted(version), "problem": None}, described
 
 
 def _family_names(arch: int) -> list[str]:

@@ -55,6 +55,10 @@ def _start_driver() -> None:
         raise DriverError(f"No usable NVIDIA driver was found: {error}") from error
 
 
+def dotted(cuda_version: int) -> str:
+    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
+
+
 def driver_cuda_version() -> int:
     """The newest CUDA release that the driver supports, as 13000 for 13.0."""
     _start_driver()
@@ -239,7 +243,7 @@ class Gpu:
         error = _failure(f"Loading {file_name}", status)
         if (version := driver_cuda_version()) < 13000:
             raise DriverError(
-                f"{error} This driver supports CUDA {version // 1000}.{version % 1000 // 10}, "
+                f"{error} This driver supports CUDA {dotted(version)}, "
                 "which may be too old for that cubin. Those built by CUDA 13, as NVIDIA's "
                 "Blackwell kernels may be, need driver 580 or later, or cuda-compat-13-0."
             )
