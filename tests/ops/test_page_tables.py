@@ -30,7 +30,7 @@ def test_the_reciprocal_divides_exactly(page_size, key):
 
 @pytest.mark.parametrize(
     ("page_size", "table_width", "box_tokens_log2"),
-    [(48, 5, 4), (24, 5, 3), (12, 5, -1), (1, 5, -1), (1024, 5, 6), (1001, 1, 6), (1, 1, 6)],
+    [(48, 5, 4), (24, 5, 3), (12, 5, -1), (1, 5, -1), (1024, 5, 5), (1001, 1, 5), (1, 1, 5)],
 )
 def test_a_box_never_leaves_its_page(page_size, table_width, box_tokens_log2):
     call = native_call(page_size=page_size, table_width=table_width)

@@ -124,12 +124,13 @@ def step_of_large_logits(spec, magnitude, sign):
 class Buffers:
     """Operands with room for any of `steps`, as an engine keeps them for a captured graph."""
 
-    def __init__(self, steps, least_tokens=0):
+    def __init__(self, steps, least_tokens=0, max_q_len=None):
         def room_for(tensors, rows=0):
             shape = [max(sizes) for sizes in zip(*(x.shape for x in tensors), strict=True)]
             return tensors[0].new_empty(max(shape[0] + 3, rows), *shape[1:])
 
         self.query = room_for([step.query for step in steps], least_tokens)
+        self.max_q_len = max_q_len or len(self.query)
         self.cache = tuple(room_for([step.cache[i] for step in steps]) for i in (0, 1))
         self.table = room_for([step.table for step in steps])
         self.kv_lens = self.table.new_empty(len(self.table))
@@ -147,7 +148,7 @@ class Buffers:
 
     def call(self):
         operands = self.query, self.cache, self.table, self.kv_lens, self.q_offsets
-        cubin_dispatch.prefill(*operands, len(self.query), out=self.out, lse=self.lse)
+        cubin_dispatch.prefill(*operands, self.max_q_len, out=self.out, lse=self.lse)
 
     def check(self, step, launch):
         """`launch` must get `step` right, leave the padded rows alone, and give the eager bits."""

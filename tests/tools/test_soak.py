@@ -42,7 +42,11 @@ def test_every_cubin_is_reached(run):
     launches = launches_of(run)
     indexed = {row["name"] for variant in VARIANTS for row in variant.index_rows()}
     assert {launch.kernel for launch in chain(*launches.values())} == indexed
-    misnamed = [name for name, made in launches.items() if not name.startswith(made[0].kernel)]
+    misnamed = [
+        name
+        for name, made in launches.items()
+        if not name.startswith(tuple(x.kernel for x in made))
+    ]
     assert [name for name in misnamed if name not in PORTABLE_SMALL] == []
 
 

@@ -9,7 +9,14 @@ import torch
 from tools.bench import ours, peers, timing
 from tools.bench.inputs import Call, Inputs
 from tools.bench.measuring import Prepare, Trial, trials_on
-from tools.bench.results import OURS, OURS_FIRST_LAYER, OURS_INVARIANT, OURS_NO_PDL, OURS_WRAPPER
+from tools.bench.results import (
+    OURS,
+    OURS_FIRST_LAYER,
+    OURS_INVARIANT,
+    OURS_NO_PDL,
+    OURS_SHARING,
+    OURS_WRAPPER,
+)
 from tools.bench.shapes import EXTRA, REFERENCE, SERVING, VARIED
 from tools.bench.workloads import Workload
 
@@ -54,6 +61,8 @@ def _ours(workload: Workload) -> dict[str, Prepare]:
         chosen |= _DEFAULT_AND_INVARIANT
         if workload.kind != "mla":
             chosen[OURS_WRAPPER] = ours.wrapper
+        if workload.kind == "decode":
+            chosen[OURS_SHARING] = partial(ours.native, shared_prefixes=True)
     return chosen
 
 

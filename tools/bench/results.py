@@ -10,6 +10,7 @@ OURS = "ours"
 OURS_NO_PDL = "ours-no-pdl"
 OURS_FIRST_LAYER = "ours-first-layer"
 OURS_INVARIANT = "ours-invariant"
+OURS_SHARING = "ours-sharing"
 OURS_WRAPPER = "ours-wrapper"
 FLOOR = "floor"
 BASELINE_PREFIX = "baseline-"  # before the name of one of ours, as another checkout has it

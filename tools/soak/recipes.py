@@ -169,7 +169,8 @@ def _step(
     group, kv_heads = random.choice(_PREFILL_HEADS)
     requests = getattr(steps, style)(random, group, kv_heads)
     mask = random.choice(_MASKS) if masked else None
-    is_paged = style == "shared" or random.random() < 0.65
+    may_share = style in ("shared", "standby")
+    is_paged = may_share or random.random() < 0.65
     has_flat_table = is_paged and not mask and random.random() < 0.2
     if mask or has_flat_table:
         options = {"causal": mask in (None, "items")}
@@ -177,7 +178,7 @@ def _step(
         options = _some(random, soft_cap=(5.0, 50.0), out_scale=(0.5, 3.0), pdl=(False,))
         limits = ({"alibi": True}, {"chunk_size": 4096}, {"window_left": 2500})
         options |= random.choice(
-            ({}, {}, {}, {"causal": False}, _TWO_SIDED, *limits * (style != "shared"))
+            ({}, {}, {}, {"causal": False}, _TWO_SIDED, *limits * (not may_share))
         )
     spec = Spec(
         "prefill", **requests.fields(shuffled_by=random), dtypes=dtypes, heads=group * kv_heads,
@@ -276,7 +277,9 @@ RECIPES: dict[str, Recipe] = {
     **_styled(_decode, DECODE_CUBINS, "crowd", "long", "tree"),
     **_styled(_prefill, PREFILL_CUBINS, "crowd", "long"),
     **_styled(_step, PREFILL_CUBINS, "split", "mixed"),
-    **_styled(_step, {k: v for k, v in PREFILL_CUBINS.items() if "masked" not in k}, "shared"),
+    **_styled(
+        _step, {k: v for k, v in PREFILL_CUBINS.items() if "masked" not in k}, "shared", "standby"
+    ),
     **_styled(_mla, MLA_CUBINS, "crowd", "long"),
     **{
         f"mla_dense_{DTYPE_NAMES[dtype]}_d576_serving{longest}": partial(

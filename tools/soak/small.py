@@ -110,6 +110,9 @@ def _steps(specs: dict[str, Spec]) -> dict[str, Spec]:
     for prefix, count in ((2100, 128), (600, 5)):  # the kernel does not share much less
         sharing.add_group(prefix, [(1 + (i % 16 == 3), 2 + i % 40) for i in range(count)])
     shared = sharing.fields(shuffled_by=Random(0))
+    decoding = Requests([(1, 700), (0, 0)])
+    decoding.add_group(2100, [(1 + (i % 16 == 3), 2 + i % 40) for i in range(128)])
+    apart = Requests((1, 30 * i + 1) for i in range(40))
     steps = {
         ("bf16_bf16_d128_v128", "split"): split,
         ("bf16_e4m3_d128_v128", "split_gathered"): {**split, "page_size": 3},
@@ -121,6 +124,9 @@ def _steps(specs: dict[str, Spec]) -> dict[str, Spec]:
         ("e4m3_e4m3_d128_v128", "mixed"): mixed,
         ("bf16_bf16_d128_v128", "mixed_pairs"): {**chunk, "kv_heads": 2},
         ("bf16_bf16_d128_v128", "shared"): shared,
+        ("bf16_bf16_d128_v128", "standby_idle"): apart.fields(),
+        ("bf16_bf16_d128_v128", "standby_shared"): decoding.fields(),
+        ("bf16_e4m3_d64_v64", "standby_gathered"): {**decoding.fields(), "page_size": 3},
         ("bf16_e4m3_d64_v64", "shared_gathered"): {**shared, "page_size": 3},
         ("bf16_bf16_d512_v512", "mixed"): mixed,
         ("bf16_e4m3_d512_v512", "split_gathered"): {**split, "page_size": 3, "widths": (272, 272)},

@@ -1,13 +1,13 @@
 """Random lengths of prefill batches that make the kernel split keys, mix queues or share pages.
 
-Each batch has a query of over 64 rows for a KV head, so the host keeps it from decode's kernel.
+All but `standby` have a query of over 64 rows for a KV head, which keeps them from decode's kernel.
 """
 
 from random import Random
 
 from tools.cases.requests import Requests
 
-_THIN_ROWS = 64
+_THIN_ROWS, _DECODE_ROWS = 64, 16
 _PAIR_ROWS = 8 * 192  # a request with so many rows for a KV head runs in clusters
 _PAIRED_CHUNK_ROWS = 32 * 192  # and so does a batch of decode rows beside such a chunk
 _WAVE_ROWS = 132 * 128
@@ -68,4 +68,18 @@ def shared(random: Random, group: int, kv_heads: int) -> Requests:
     requests.add_group(prefix + random.randint(1, 1500), members(6), within=(first, prefix))
     q_len = _chunk(random, group, 300)
     requests.add(q_len, prefix + q_len, first, prefix)
+    return requests
+
+
+def standby(random: Random, group: int, kv_heads: int) -> Requests:
+    """Decode rows and short drafts. The GPU chooses the kernel, by whether they share enough."""
+
+    def rows(count: int) -> list[tuple[int, int]]:
+        q_lens = (random.choice((1, 1, max(_DECODE_ROWS // group, 1))) for _ in range(count))
+        return [(n, n + _skewed(random, 900)) for n in q_lens]
+
+    requests = Requests([(0, 0), (1, 600), *rows(random.randint(16, 40))])
+    for _ in range(random.choice((0, 1, 2, 2))):
+        count = random.randint(12, 60)
+        requests.add_group(_SHARED_KEYS // (count * kv_heads) + random.randint(1, 300), rows(count))
     return requests

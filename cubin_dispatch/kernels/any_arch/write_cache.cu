@@ -106,6 +106,10 @@ __device__ inline void write_chunk(const Params& p, const Part& part, uint32_t b
 #if __CUDA_ARCH__ >= 900
   wait_for_previous_grid();
 #endif
+  // Attention comes next, and can prefetch meanwhile. Some of NVIDIA's kernels read too early.
+#if __CUDA_ARCH__ == 900
+  let_next_grid_start();
+#endif
   if (token >= p.num_tokens) return;
 
   // These loads come first, so that they overlap those of the indices.

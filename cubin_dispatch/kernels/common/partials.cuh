@@ -61,18 +61,7 @@ class PartialRecords {
   // In order, so that results repeat bit for bit, and kBatch at a time, so that loads overlap.
   template <int kBatch>
   __device__ void append_to(Partial& total, int first, int count, int row, int column) const {
-    const float4* theirs = row_of(first, row);
-#pragma unroll 1
-    for (int left = count; left > 0; left -= kBatch, theirs += kBatch * kRowVectors) {
-      Partial batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        batch[i].out = {-0.0f, -0.0f, -0.0f, -0.0f};  // appending these changes no bit
-        if (i < left) batch[i] = load(theirs + i * kRowVectors, column);
-      }
-#pragma unroll
-      for (const Partial& next : batch) total.append(next);
-    }
+    if (count > 0) total = appended<kBatch>(total, row_of(first, row), count, column);
   }
 
   // Several times faster, but its bits depend on where the batches start. Runs on a whole warp, in
@@ -125,6 +114,24 @@ class PartialRecords {
   __device__ static Partial load(const float4* row, int column) {
     const float2 statistics = load_coherent(reinterpret_cast<const float2*>(row));
     return {statistics.x, statistics.y, load_coherent(row + 1 + column / 4)};
+  }
+
+  // Out of line, which keeps what every launch runs within the code that a launch prefetches.
+  template <int kBatch>
+  __device__ __noinline__ static Partial appended(Partial total, const float4* theirs, int count,
+                                                  int column) {
+#pragma unroll 1
+    for (int left = count; left > 0; left -= kBatch, theirs += kBatch * kRowVectors) {
+      Partial batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        batch[i].out = {-0.0f, -0.0f, -0.0f, -0.0f};  // appending these changes no bit
+        if (i < left) batch[i] = load(theirs + i * kRowVectors, column);
+      }
+#pragma unroll
+      for (const Partial& next : batch) total.append(next);
+    }
+    return total;
   }
 
   __device__ uint64_t* flag_of(int rank) const { return reinterpret_cast<uint64_t*>(flags + rank); }

@@ -36,25 +36,26 @@ __device__ inline int split_rank() { return gridDim.x - 1 - blockIdx.x; }
 template <class Params, class Tiling>
 class SplitScheduler {
  public:
-  __device__ explicit SplitScheduler(const Params& params) : p(params) { restart(); }
+  __device__ explicit SplitScheduler(const Params& params) : p(params) {}
 
-  // True only if the lengths still lead to the same work. Valid until the second call of next().
-  __device__ bool is_current() const {
-    if (p.batch_size > 32 * 32) return false;  // next() may have moved on to another window
-    const Request again = read_clamped(next_window - 32 + lane_index());
-    if (p.batch_size <= 32) return __all_sync(kAllLanes, again == request);
-    const Tally now = count_lane();
-    return __all_sync(kAllLanes,
-                      again == request && now.units == tally.units && now.longest == tally.longest);
+  // Reads the lengths. Returns true only if they lead to the same work as when they were last
+  // dealt, which it can tell until the second call of next().
+  __device__ bool count() {
+    const int index = next_window - 32 + lane_index();
+    const Request again = read_clamped(index);
+    const int its = units_of(again, index);
+    const Tally now = p.batch_size <= 32 ? Tally{its, its} : count_lane();
+    // In a larger batch, next() may have moved on to another window.
+    const bool is_same = p.batch_size <= 32 * 32 && again == request && now.units == tally.units &&
+                         now.longest == tally.longest;
+    request = again;
+    units = its;
+    tally = now;
+    return __all_sync(kAllLanes, is_same);
   }
 
-  __device__ void restart() {
-    if (p.batch_size <= 32) {
-      read_window(0);
-      tally = {units, units};
-    } else {
-      tally = count_lane();
-    }
+  // Follows count(), and starts this CTA's work from its beginning.
+  __device__ void deal() {
     const int lane_end = inclusive_sum(tally.units);
     choose_share(__reduce_add_sync(kAllLanes, tally.units),
                  __reduce_max_sync(kAllLanes, tally.longest));
@@ -93,14 +94,14 @@ class SplitScheduler {
   };
 
   const Params& p;
-  Tally tally;               // of this lane's 32nd of the batch
+  Tally tally = {};          // of this lane's 32nd of the batch
   int share, longer_shares;  // the first `longer_shares` ranks take one unit more than `share`
   int begin, end;            // this CTA's units
   // A window is 32 consecutive requests, one a lane.
-  Request request;
+  Request request = {};
   int units, request_end;
   uint32_t pending;  // lanes whose request this CTA has yet to visit
-  int next_window, units_before_next_window;
+  int next_window = 32, units_before_next_window;
 
   __device__ Request read_clamped(int index) const {
     return read_request(p, min(index, p.batch_size - 1));

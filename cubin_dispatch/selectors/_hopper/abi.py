@@ -49,6 +49,7 @@ class DecodeParams(ctypes.Structure):
         ("tile_tokens_log2", c_int32),
         ("box_tokens_log2", c_int32),  # -1: gather rows without TMA
         ("records_per_rank", c_int32),
+        ("verdict", declared_as("uint64_t*")),  # for the prefill launch that stands by, if any
     )
 
 
@@ -77,6 +78,7 @@ class PrefillParams(ctypes.Structure):
         ("l2_keys", c_uint32),  # how many keys, with their values, L2 keeps
         ("num_records", c_int32),  # partial results of one token that scratch holds; 0: no splits
         ("finds_prefixes", c_int32),  # without records, only to keep shared keys in L2
+        ("stands_by", c_int32),  # behind a decode launch, whose verdict opens the scratch
         ("schedule", c_int32),  # which of the two that the kernel keeps
         ("saturating_clusters", c_int32),  # so many, on thin work, use all the memory bandwidth
         ("thin_cost", c_float),  # of a key tile of thin work, where one of full work costs 1

@@ -45,6 +45,8 @@ _BRIEF_LAUNCH_BYTES = 16 << 20
 # A deep prefetch delays the first load, which only a launch of more than this makes up for.
 _LONG_LAUNCH_BYTES = 100 << 20
 _DEEP_PREFETCH_TILES = 4
+# A request's last box is read whole, but smaller boxes than these would keep the loader too busy.
+_BOX_BYTES, _FEWEST_BOX_TOKENS = 8 << 10, 16
 _MAX_GRID_YZ = 65535
 _MOST_WARP_ROWS = 16
 # Of batch-invariant calls. Shorter chunks balance better, and each costs a record and its merge.
@@ -94,13 +96,15 @@ def _most_kv_bytes(problem: AttentionProblem, tiling: _Tiling) -> int:
     return table_rows * kv_capacity(problem) * token_bytes
 
 
-def _place(problem: AttentionProblem, kernel: Kernel, tiling: _Tiling) -> tuple[Kernel, int]:
+def _place(
+    problem: AttentionProblem, kernel: Kernel, tiling: _Tiling, kv_bytes: int
+) -> tuple[Kernel, int]:
     """The kernel's block and shared memory for this launch, and its CTAs for each SM."""
     if not uses_tma(problem):
         return kernel._replace(threads=32 * (MATH_WARPS + _GATHER_WARPS)), 1
     if tiling.row_tiles == MATH_WARPS and fits_twice(kernel.shared_bytes):
         return kernel, 2  # four warps cannot keep up with this many rows
-    if _most_kv_bytes(problem, tiling) <= _BRIEF_LAUNCH_BYTES:
+    if kv_bytes <= _BRIEF_LAUNCH_BYTES:
         return kernel, 1  # leaves room for the next launch to get ready
     # With no such room, the next launch starts on each SM as that one finishes, and so prefetches
     # just when DRAM has time to spare: up to 4% faster.
@@ -144,11 +148,14 @@ def _query_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     return fields
 
 
-def _loader_fields(problem: AttentionProblem, tiling: _Tiling) -> dict[str, FieldValue]:
+def _loader_fields(
+    problem: AttentionProblem, tiling: _Tiling, kv_bytes: int
+) -> dict[str, FieldValue]:
     if not uses_tma(problem):
         return {"box_tokens_log2": -1}
-    box_tokens = box_tokens_for(problem, tiling.tile_tokens)
-    is_long = _most_kv_bytes(problem, tiling) > _LONG_LAUNCH_BYTES
+    most = max(_BOX_BYTES // (tiling.head_dim * problem.key.dtype.itemsize), _FEWEST_BOX_TOKENS)
+    box_tokens = box_tokens_for(problem, min(tiling.tile_tokens, most))
+    is_long = kv_bytes > _LONG_LAUNCH_BYTES
     return {
         "box_tokens_log2": _log2(box_tokens),
         "k_map": pool_tensor_map(problem.key, tiling.head_dim, box_tokens),
@@ -197,7 +204,8 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     cta_rows = tiling.row_tiles * tiling.warp_rows
     head_groups, row_groups = problem.num_kv_heads // tiling.heads, -(-query_rows // cta_rows)
     capacity = _checked_capacity(problem, tiling, larger(head_groups, row_groups))
-    kernel, ctas_per_sm = _place(problem, kernel, tiling)
+    kv_bytes = _most_kv_bytes(problem, tiling)
+    kernel, ctas_per_sm = _place(problem, kernel, tiling, kv_bytes)
     splits = larger(1, ctas_per_sm * device.sm_count // (head_groups * row_groups))
 
     # The format is that of PartialRecords, in kernels/common/partials.cuh.
@@ -213,7 +221,7 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     fields = {
         **gqa_fields(problem),
         **_query_fields(problem),
-        **_loader_fields(problem, tiling),
+        **_loader_fields(problem, tiling, kv_bytes),
         "kv_capacity": capacity,
         "chunk_tiles": _CHUNK_TILES if problem.batch_invariant else 0,
         "most_chunks": most_chunks,

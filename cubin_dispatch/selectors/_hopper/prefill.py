@@ -47,8 +47,8 @@ HONOURS = GQA_FEATURES | {
 _TILES_FOR_PAIRS = 8  # a request, on average
 _CHUNK_TILES_FOR_PAIRS = 32  # beside decode rows, where L2's bandwidth would be the limit
 # Scratch is laid out in kernels/hopper/prefill/scratch.cuh.
-_COUNTER_BYTES, _RECORDS_START = 80, 33 << 10
-_LEAST_SCRATCH_BYTES, _MOST_SCRATCH_BYTES, _SCRATCH_ALIGNMENT = 1 << 19, 31 << 20, 128
+_COUNTER_BYTES, RECORDS_START = 80, 33 << 10
+_LEAST_SCRATCH_BYTES, _MOST_SCRATCH_BYTES, SCRATCH_ALIGNMENT = 1 << 19, 31 << 20, 128
 _MOST_UNSPLIT_KEYS = 512  # with no more, neither cutting nor sharing can gain
 _SATURATING_SHARE = 0.55  # of the SMs
 _THIN_COST = {2: 0.85, 1: 0.68}  # by the bytes in an element of the query
@@ -159,7 +159,7 @@ def _scratch_bytes(space: Workspace) -> int:
     """A smaller workspace only leaves room for fewer cuts."""
     if space.given_bytes is None:
         return _MOST_SCRATCH_BYTES
-    room = space.given_bytes - space.reserved_bytes - _SCRATCH_ALIGNMENT
+    room = space.given_bytes - space.reserved_bytes - SCRATCH_ALIGNMENT
     return smaller(room, _MOST_SCRATCH_BYTES)
 
 
@@ -187,7 +187,7 @@ def _split_fields(problem: AttentionProblem, kernel_value_dim: int) -> dict[str,
     query = problem.query
     record_bytes = query.shape[1] * (4 * kernel_value_dim + 8)
     fields: dict[str, FieldValue] = {
-        "num_records": (_scratch_bytes(problem.workspace) - _RECORDS_START) // record_bytes
+        "num_records": (_scratch_bytes(problem.workspace) - RECORDS_START) // record_bytes
     }
     if finds_prefixes(problem):
         fields["query"] = Address.of(query, 16)
@@ -259,4 +259,4 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     launch = LaunchSpec(kernel, grid, PrefillParams, fields, problem.pdl, (ctas, 1, 1))
     if not may_split:
         return with_scratch(problem, [launch], _COUNTER_BYTES, may_outgrow=True)
-    return with_scratch(problem, [launch], _scratch_bytes(problem.workspace), _SCRATCH_ALIGNMENT)
+    return with_scratch(problem, [launch], _scratch_bytes(problem.workspace), SCRATCH_ALIGNMENT)

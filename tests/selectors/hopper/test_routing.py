@@ -18,14 +18,15 @@ from tests.support.wrapper_cases import Batch
 def kernel_of(work):
     with cubin_dispatch.dry_run() as launches:
         work()
-    return launches[0].kernel.split("_")[0]
+    return "+".join(launch.kernel.split("_")[0] for launch in launches)
 
 
 @pytest.mark.parametrize(
     ("batch", "q_len", "kernel"),
     [
         (16, 4, "decode"),
-        (17, 4, "prefill"),
+        (17, 4, "decode+prefill"),
+        (500, 1, "decode+prefill"),
         (16, 8, "decode"),
         (17, 8, "prefill"),
         (1, 17, "prefill"),
@@ -54,10 +55,34 @@ def test_a_short_query_stays_with_the_prefill_kernel(entry_point, model, width):
     assert kernel_of(lambda: sized_calls.call(entry_point, model, step)) == "prefill"
 
 
-@pytest.mark.parametrize(("batch", "kernel"), [(80, "decode"), (81, "prefill")])
-def test_larger_batches_go_to_the_decode_kernel_if_they_cannot_share(batch, kernel):
-    model, step = Model(page_size=1024), Step(batch, q_len=4, tokens=4 * batch, width=1)
-    assert kernel_of(lambda: sized_calls.call(sized_calls.prefill, model, step)) == kernel
+def test_nothing_stands_by_for_a_batch_that_cannot_share():
+    model, step = Model(page_size=1024), Step(500, q_len=4, tokens=2000, width=1)
+    assert kernel_of(lambda: sized_calls.call(sized_calls.prefill, model, step)) == "decode"
+
+
+def test_a_launch_that_stands_by_reads_the_verdict_and_keeps_clear_of_the_records():
+    with cubin_dispatch.dry_run() as launches:
+        sized_calls.call(sized_calls.trtllm_context, Model(), Step(17, 1, 17, width=65))
+    first, second = launches
+    assert first.pdl and second.pdl and second.params.stands_by == 1
+    assert first.params.verdict == second.params.scratch
+    assert first.params.scratch == second.params.scratch + prefill.RECORDS_START
+
+
+@pytest.mark.parametrize(("spare", "kernel"), [(2 << 20, "decode+prefill"), (1 << 20, "prefill")])
+def test_a_launch_stands_by_only_if_the_workspace_holds_both(spare, kernel, monkeypatch):
+    monkeypatch.setattr(sized_calls, "WORKSPACE", sized_calls.WORKSPACE[: (8 << 20) + spare + 128])
+    step = Step(17, 4, 68, width=65)
+    assert kernel_of(lambda: sized_calls.call(sized_calls.trtllm_context, Model(), step)) == kernel
+
+
+def test_a_batch_with_more_tiles_than_decode_can_count_goes_to_prefill():
+    def meta(*shape, dtype=torch.int32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    query, cache = (meta(*x, dtype=torch.bfloat16) for x in ((4096, 8, 64), (4, 2, 1024, 2, 64)))
+    call = (query, cache, meta(4096, 1 << 18), meta(4096), meta(4097), 1)
+    assert kernel_of(lambda: cubin_dispatch.prefill(*call)) == "prefill"
 
 
 def test_a_workspace_that_only_prefill_fits_in_is_still_enough(monkeypatch):
@@ -81,13 +106,14 @@ def test_any_workspace_is_enough_for_a_decode_step_with_alibi(size, kernel):
     ("requests", "options", "kernel"),
     [
         (8, {}, "decode"),
-        (8, {"shared_prefixes": True}, "prefill"),
+        (8, {"shared_prefixes": True}, "decode+prefill"),
+        (8, {"shared_prefixes": True, "pdl": False}, "prefill"),
         (1, {"shared_prefixes": True}, "decode"),
         (8, {"shared_prefixes": True, "window_left": 99}, "decode"),
         (8, {"shared_prefixes": True, "batch_invariant": True}, "decode"),
     ],
 )
-def test_decode_goes_to_the_prefill_kernel_to_share_prefixes(requests, options, kernel):
+def test_decode_needs_the_prefill_kernel_to_share_prefixes(requests, options, kernel):
     query, cache = (
         torch.empty(shape, dtype=torch.bfloat16) for shape in ((requests, 8, 64), (4, 2, 16, 2, 64))
     )

@@ -57,10 +57,18 @@ struct Shared {
   Exchange exchange;
   SplitWork work[kQueuedWork];  // a negative request index ends the queue
   int bad_page[kStages];
+  int keys_seen_twice[kMathWarps];
+  Barrier has_inputs, has_glances;
   RingBarriers<kStages> stage_barriers;
   RingBarriers<kQueuedWork> work_barriers;
 };
 static_assert(sizeof(Shared) == kSharedBytes, "the index's shared memory size is stale");
+
+// Runs on the math warps. The loader can then tell, without waiting, that it may start to load.
+__device__ inline void await_inputs(Shared& smem) {
+  wait_for_previous_grid();
+  barrier_arrive_if(threadIdx.x == 0, smem.has_inputs);
+}
 
 // A KV head's query rows count heads first, then tokens. A grid row covers some KV heads and some
 // tiles of kWarpRows rows.

@@ -12,10 +12,10 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
   const WarpAssignment assigned(p, warp);
   RingCursor<kQueuedWork> queue{smem.work_barriers};
   RingCursor<kStages> ring{smem.stage_barriers};
-  wait_for_previous_grid();
   if (threadIdx.x == 0 && gridDim.x > 1) Scratch(p).retract();
+  constexpr bool kIsWidest = kRowBlocks * kHeadDim >= 512;  // no registers to keep the scales in
   float logit_scale = logit_scale_of_kv_head(p, assigned.kv_head);
-  const float out_scale = out_scale_of_kv_head(p, assigned.kv_head);
+  float out_scale = out_scale_of_kv_head(p, assigned.kv_head);
 
   for (int chunk = 0;;) {
     queue.wait_until_full_watched();
@@ -23,9 +23,7 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
     const Request request = work.request;
     if (request.index < 0) return;
 
-    // The widest tiles have no register to keep it in.
-    if constexpr (kRowBlocks * kHeadDim >= 512)
-      logit_scale = logit_scale_of_kv_head(p, assigned.kv_head);
+    if constexpr (kIsWidest) logit_scale = logit_scale_of_kv_head(p, assigned.kv_head);
     const Query query(p, assigned, request, logit_scale);
     const bool has_rows = assigned.first_row < request.q_len * p.group_size;
     const int num_slices = has_rows ? assigned.num_slices : 0;
@@ -46,6 +44,7 @@ __device__ inline void run_math(const Params& p, Shared& smem, int warp) {
       // TMA writes here next. No fence is needed, since each ldmatrix has already fed an mma.
       ring.release_and_advance();
     }
+    if constexpr (kIsWidest) out_scale = out_scale_of_kv_head(p, assigned.kv_head);
     finish(p, smem.exchange, assigned, work, chunk, acc, corrupt, out_scale);
     if (++chunk >= work.num_chunks) {
       chunk = 0;
@@ -59,6 +58,8 @@ extern "C" __global__ void __maxnreg__(kRegisters) KERNEL_NAME(const __grid_cons
   if (threadIdx.x == 0) {
     smem.stage_barriers.init(stage_arrivals(p), kMathThreads);
     smem.work_barriers.init(1, kMathThreads);
+    barrier_init(smem.has_inputs, 1);
+    barrier_init(smem.has_glances, kMathThreads);
     fence_barrier_init();
     if (uses_tma(p)) {
       prefetch_tensor_map(p.k_map);
@@ -67,11 +68,13 @@ extern "C" __global__ void __maxnreg__(kRegisters) KERNEL_NAME(const __grid_cons
   }
   __syncthreads();
   const int warp = uniform(threadIdx.x / 32);
-  if (warp >= kMathWarps) {
-    Loader(p, smem, warp == kMathWarps).run();
-  } else {
-    run_math(p, smem, warp);
+  if (warp >= kMathWarps) return Loader(p, smem, warp == kMathWarps).run();
+  if (!p.verdict) {
+    await_inputs(smem);
+  } else if (!reach_verdict(p, smem, warp)) {
+    return digest_tables(p, warp);
   }
+  run_math(p, smem, warp);
 }
 
 }  // namespace decode

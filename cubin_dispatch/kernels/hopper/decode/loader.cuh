@@ -2,6 +2,7 @@
 #pragma once
 #include "hopper/decode/config.cuh"
 #include "hopper/decode/paged_kv.cuh"
+#include "hopper/decode/verdict.cuh"
 
 namespace decode {
 
@@ -59,14 +60,34 @@ class Loader {
         scheduler(params),
         pages(params, CtaAssignment(params).first_kv_head) {}
 
+  // A launch prefetches only the first 64 KB of its code, and in a model the rest comes from DRAM,
+  // at a microsecond for each miss. So this is one loop, in which the scheduler's code stands once.
   __device__ void run() {
-    const Pages::Box first_box = guess_first_tile();
-    wait_for_previous_grid();
-    // Now no SM has room for more than one more CTA. Later, the next grid would double up on the
-    // SMs that finish first, which costs 5%.
-    let_next_grid_start();
-    load_and_check_guess(first_box);
-    while (has_next) stream_next_work();
+#pragma unroll 1
+    for (Phase phase = Phase::kGuess;;) {
+      bool has_found = false;
+      if (phase != Phase::kStream) {
+        has_found = scheduler.count() && phase == Phase::kCheck && first_pages_are_current();
+        if (phase == Phase::kCheck && p.verdict && leaves_step_to_prefill(p, smem)) {
+          if (first_tile_is_loading) barrier_wait(ring.full(), 0);
+          break;
+        }
+        if (!has_found) {
+          if (first_tile_is_loading) discard_first_stage(smem);
+          first_tile_is_loading = false;
+          scheduler.deal();
+        }
+      }
+      if (!has_found) find_next();
+      if (phase == Phase::kStream && has_next) prefetch_query(p, next.request);
+      if (phase != Phase::kGuess) {
+        if (!stream_until_look_ahead()) break;
+        phase = Phase::kStream;
+      } else {
+        start_on_guess();
+        phase = Phase::kCheck;
+      }
+    }
     next.request.index = -1;
     if (is_first) post_work(smem, queue, next);
     wait_for_copies();
@@ -84,7 +105,10 @@ class Loader {
   SplitScheduler<Params, Tiling> scheduler;
   Pages pages;
   SplitWork next{};
-  bool has_next, first_tile_is_loading;
+  bool has_next, first_tile_is_loading = false;
+  TileRange left = {0, 0};  // of the work that is being streamed
+
+  enum class Phase { kGuess, kCheck, kStream };
 
   __device__ void find_next() {
     has_next = scheduler.next(next);
@@ -93,49 +117,56 @@ class Loader {
 
   // The previous grid may still be running, so lengths and pages are only a guess. It is nearly
   // always right: it warms L2, and lets the first load start while it is being checked.
-  __device__ Pages::Box guess_first_tile() {
-    find_next();
+  __device__ void start_on_guess() {
     first_tile_is_loading = uses_tma(p) && has_next && next.tiles.begin < next.tiles.end;
-    if (!first_tile_is_loading) return {};
-    pages.open(next.request, next.tiles.begin);
-    const int count = min(next.tiles.end - next.tiles.begin, p.prefetch_tiles);
+    Pages::Box first_box;
+    if (first_tile_is_loading) {
+      const int count = min(next.tiles.end - next.tiles.begin, p.prefetch_tiles);
+      pages.open(next.request, next.tiles.begin);
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) pages.prefetch_to_l2(pages.box_of_lane(next.tiles.begin + i));
-    pages.open(next.request, next.tiles.begin);
-    return pages.box_of_lane(next.tiles.begin);
-  }
-
-  __device__ void load_and_check_guess(const Pages::Box& first_box) {
+      for (int i = 0; i == 0 || i < count; ++i) {
+        const Pages::Box box = pages.box_of_lane(next.tiles.begin + i);
+        if (i == 0) {
+          first_box = box;
+          pages.remember_window();
+        }
+        // Once loads can start, a deeper prefetch would only delay them.
+        if (i ? __any_sync(kAllLanes, barrier_has_passed(smem.has_inputs, 0)) : count == 0) break;
+        pages.prefetch_to_l2(box);
+      }
+    }
+    wait_for_previous_grid();
+    // Now no SM has room for more than one more CTA. Later, the next grid would double up on the
+    // SMs that finish first, which costs 5%.
+    if (!p.verdict) let_next_grid_start();
     if (has_next) pages.look_ahead(next.request, next.tiles.begin);
     if (first_tile_is_loading) {
       pages.load_boxes(first_box, ring.full(), smem.stages[0], smem.bad_page[0]);
     }
-    if (scheduler.is_current() && (!first_tile_is_loading || pages.window_is_current())) return;
-    if (first_tile_is_loading) discard_first_stage(smem);
-    first_tile_is_loading = false;
-    scheduler.restart();
-    find_next();
   }
 
-  __device__ void stream_next_work() {
-    const TileRange tiles = next.tiles;
-    if (is_first) post_work(smem, queue, next);
-    pages.open(next.request, tiles.begin);
-    // The next request's table is read a few tiles early, to be there when it is needed.
-    const int look_ahead_at = max(tiles.begin, tiles.end - kStages);
+  __device__ bool first_pages_are_current() const {
+    return !first_tile_is_loading || pages.window_is_current();
+  }
+
+  // Streams the rest of one work and most of the next, so that the table of the one after that is
+  // read a few tiles early. Returns false when there is no more.
+  __device__ bool stream_until_look_ahead() {
+    int stop = left.end;
 #pragma unroll 1
-    for (int tile = tiles.begin; tile <= max(tiles.end - 1, tiles.begin); ++tile) {
-      if (tile < tiles.end) {
-        if (!first_tile_is_loading) {
-          pages.load(tile, ring, smem.stages[ring.slot], smem.bad_page[ring.slot]);
-        }
+    for (bool has_opened = false;; has_opened = true) {
+#pragma unroll 1
+      for (; left.begin < stop; ++left.begin) {
+        if (!first_tile_is_loading)
+          pages.load(left.begin, ring, smem.stages[ring.slot], smem.bad_page[ring.slot]);
         first_tile_is_loading = false;
         ring.advance();
       }
-      if (tile == look_ahead_at) {
-        find_next();
-        if (has_next) prefetch_query(p, next.request);
-      }
+      if (has_opened || !has_next) return has_opened;
+      left = next.tiles;
+      if (is_first) post_work(smem, queue, next);
+      pages.open(next.request, left.begin);
+      stop = min(max(left.begin, left.end - kStages) + 1, left.end);
     }
   }
 };

@@ -127,9 +127,11 @@ class PagedKv {
     __syncwarp();
   }
 
-  // Whether the last look_ahead found the entries that the open request's first tile used.
+  __device__ void remember_window() { guessed = window; }
+
+  // Whether the last look_ahead found the entries that were remembered.
   __device__ bool window_is_current() const {
-    return __all_sync(kAllLanes, upcoming.k == window.k && upcoming.v == window.v);
+    return __all_sync(kAllLanes, upcoming.k == guessed.k && upcoming.v == guessed.v);
   }
 
  private:
@@ -143,7 +145,7 @@ class PagedKv {
   Row table, upcoming_table;
   KeyRange keys;
   // For TMA: the pages of 32 boxes, one a lane, and the next 32 already on their way.
-  Pages window, next_window, upcoming;
+  Pages window, next_window, upcoming, guessed;
   int window_index;
   // For gathering: a warp takes its rows in rounds, and each lane knows one row's page of each.
   static constexpr int kRowsPerWarp = Tile::kRows / kGatherWarps;

@@ -13,7 +13,7 @@ __device__ inline int running_record(const SplitWork& work, int chunk) {
 }
 
 __device__ inline int record_after(const SplitWork& work, int chunk) {
-  return work.first_record + (work.is_helper ? chunk : -(chunk % 2));
+  return work.is_helper ? work.first_record + chunk : running_record(work, chunk);
 }
 
 }  // namespace decode

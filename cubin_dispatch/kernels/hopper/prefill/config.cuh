@@ -4,6 +4,7 @@
 #include "common/kv_tile.cuh"
 #include "common/mask.cuh"
 #include "common/pipeline.cuh"
+#include "common/shared_prefix.cuh"
 #include "common/warp.cuh"
 #include "generated/prefill_params.cuh"
 #include "ptx/sm90.cuh"
@@ -42,7 +43,7 @@ constexpr int kFeederRegisters = kLaunchRegisters +
                                  kHasWideners * (kLaunchRegisters - kWidenerRegisters);
 constexpr int kQueuedWork = 4, kRawStages = 2;
 constexpr bool kSharesPrefixes = !kHasCustomMask, kSavesSchedules = !kHasCustomMask;
-constexpr int kMostSplitRequests = 1024;  // later ones neither are cut nor share a prefix
+constexpr int kMostSplitRequests = kMostMembers;  // later ones are not cut
 constexpr int kMaskBlocks = kHasCustomMask ? 256 : 1;
 
 __device__ inline void await_inputs() {
@@ -63,7 +64,14 @@ __device__ inline int lane_index() { return kSpanKeys ? fresh_lane_index() : ::l
 __device__ inline int math_warp_index() { return warp_index() - 4; }
 __device__ inline int planner_index() { return threadIdx.x - 128; }  // the math warps make the plan
 __device__ inline int num_clusters() { return gridDim.x >> (cluster_size() - 1); }
-__device__ inline int cluster_index() { return blockIdx.x >> (cluster_size() - 1); }
+
+// Neighbouring clusters start on the same kind of work, and must not all fall to one GPC, whose
+// path to L2 they would saturate. So they are numbered in an order of their own.
+__device__ inline uint32_t cluster_index() {
+  constexpr uint32_t kPrime = 181;  // larger than any number of clusters
+  return (blockIdx.x >> (cluster_size() - 1)) * kPrime % num_clusters();
+}
+
 __device__ inline int num_heads(const Params& p) { return p.head_tiles * p.heads_per_tile; }
 
 // The CTAs of a cluster divide either the tokens or the columns.

@@ -34,10 +34,11 @@ __device__ inline void prefetch_saved_work(const Params& p, const Plan& plan) {
 // Returns whether this CTA's first work is as it was saved. Then it need not wait for the plan.
 __device__ inline bool start_as_saved(const Params& p, Shared& smem) {
   const bool saves = saves_schedule(p);
-  const SavedWork::Copy saved = schedule_of(p).work[blockIdx.x % kMostSavedWork].load();
+  const uint32_t place = cluster_index() * cluster_size() + cluster_rank();
+  const SavedWork::Copy saved = schedule_of(p).work[place % kMostSavedWork].load();
   if (lane_index() == 0) smem.progress = {};
   await_inputs();
-  const uint64_t saved_for = saves ? saved.open(blockIdx.x, smem.work[0]) : 0;
+  const uint64_t saved_for = saves ? saved.open(place, smem.work[0]) : 0;
   if (saves) read_scales(p, smem.work[0]);
   wait_for_cluster();
   barrier_wait(smem.has_survey, 0);

@@ -1,7 +1,6 @@
 // A job is some query tokens over some keys: a request, or a group's tokens over their shared
 // prefix, or an offcut. The last two are numbered after the requests.
 #pragma once
-#include "common/page_table.cuh"
 #include "hopper/prefill/schedule.cuh"
 #include "hopper/prefill/scratch.cuh"
 
@@ -37,7 +36,7 @@ struct Job {
     const int length = end - start;
     if (p.page_table) start = 0;
     const bool lacks_pages = p.page_offsets && length > int64_t{entries.count} * p.tokens_per_page;
-    corrupt = (start | length)<0 | length> p.kv_capacity - start | lacks_pages |
+    corrupt = ((start | length) < 0) | (length > p.kv_capacity - start) | lacks_pages |
               is_cut_short(p, q_start, q_end);
     keys = corrupt ? Span{0, 0} : Span{start + entries.first, length};
   }
@@ -63,9 +62,10 @@ struct Job {
     }
     if (!kSharesPrefixes || plan.num_groups == 0) return;
     if (index < p.batch_size) {
-      if (index < kMostSplitRequests) shared_keys = scratch_of(p).members[index].prefix_keys;
+      if (index < kMostSplitRequests)
+        shared_keys = scratch_of(p).grouping.members[index].prefix_keys;
     } else if (index < p.batch_size + plan.num_groups) {
-      const Group group = scratch_of(p).groups[index - p.batch_size];
+      const Group group = scratch_of(p).grouping.groups[index - p.batch_size];
       query = {group.list_start, group.num_tokens};
       keys = {group.first_entry, group.prefix_keys};
       request = group.leader;
@@ -117,6 +117,8 @@ struct Job {
     return min(most_tiles(p), max(keys.length - diagonal, 0) / kTileKeys + 1);
   }
 
+  __device__ int sharable_keys() const { return ::sharable_keys(query.length, keys.length); }
+
   __device__ bool may_split() const { return request < kMostSplitRequests; }
 
   // Into how many pieces the keys of each of its work tiles are cut.
@@ -141,10 +143,8 @@ __device__ inline int num_jobs(const Params& p, const Plan& plan) {
   return p.batch_size + plan.num_groups + (!kHasCustomMask && plan.offcut.splits > 0);
 }
 
-// Whether so many repeated keys would pay for a search and a merge.
 __device__ inline bool looks_shared(const Params& p, int keys_seen_twice) {
-  constexpr float kLeastSavedKeys = 100'000;  // over all heads
-  return kSharesPrefixes && static_cast<float>(keys_seen_twice) * p.head_tiles >= kLeastSavedKeys;
+  return kSharesPrefixes && pays_to_share(keys_seen_twice, p.head_tiles);
 }
 
 // Runs on one whole warp. Lengths that another stream has changed since the survey would be saved

@@ -6,6 +6,7 @@
 #include "hopper/prefill/attend.cuh"
 #include "hopper/prefill/dispatcher.cuh"
 #include "hopper/prefill/loader.cuh"
+#include "hopper/prefill/standby.cuh"
 
 namespace prefill {
 
@@ -37,6 +38,7 @@ __device__ inline void init_barriers(Shared& smem) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     KERNEL_NAME(const __grid_constant__ Params p) {
+  if (kSharesPrefixes && leaves_step_to_decode(p)) return;
   Shared& smem = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     init_barriers(smem);

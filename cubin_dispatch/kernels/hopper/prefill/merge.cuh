@@ -48,7 +48,7 @@ class TokenRecords {
     own = {of_job(first_record(plan, window, records)), of_job(tokens), of_job(splits)};
     shared = {0, plan.shared_tokens, 0};
     if (kSharesPrefixes && of_job(job.shared_keys) > 0) {
-      const Member member = scratch_of(p).members[window * 32 + lane];
+      const Member member = scratch_of(p).grouping.members[window * 32 + lane];
       shared.first = member.list_position;
       shared.count = Job(p, plan, p.batch_size + member.group).splits(p, plan);
     }

@@ -8,30 +8,8 @@
 
 namespace prefill {
 
-constexpr int kLeastPrefixKeys = 512, kDepths = 8;  // each depth is twice the one before
-constexpr int kMostMemberTokens = 16;
-
 __device__ inline int searched_requests(const Params& p) {
   return min(p.batch_size, kMostSplitRequests);
-}
-
-struct TableRow : Entries {
-  const int32_t* table;
-
-  __device__ TableRow(const Params& p, int request)
-      : Entries(p, request), table(table_at(p, request, first)) {}
-
-  // The page of the last key at that depth, or -1. It need not wait for the request's length.
-  __device__ int probe(const Params& p, int depth) const {
-    const int entry = page_number(p, (kLeastPrefixKeys << depth) - 1);
-    return entry < count ? table[entry] : -1;
-  }
-};
-
-// The keys that all its tokens see; 0 if it cannot be a member.
-__device__ inline int sharable_keys(const Job& job) {
-  const bool may_join = job.query.length > 0 && job.query.length <= kMostMemberTokens;
-  return may_join ? max(job.keys.length - job.query.length, 0) : 0;
 }
 
 // Lives where the stages will be. Each array has an entry for each request.
@@ -51,7 +29,7 @@ class PrefixSearch {
     sync_planners();
     write_members(p, requests);
     sync_planners();
-    if (planner_index() == 0) scratch_of(p).groups_digest = digest;
+    if (planner_index() == 0) scratch_of(p).grouping.digest = digest;
   }
 
  private:
@@ -135,15 +113,15 @@ class PrefixSearch {
       const TableRow row(p, r);
       int pages[kDepths];
 #pragma unroll
-      for (int depth = 0; depth < kDepths; ++depth) pages[depth] = row.probe(p, depth);
+      for (int depth = 0; depth < kDepths; ++depth) pages[depth] = row.probe(depth);
       const Job job(p, r);
 #pragma unroll
       for (int depth = 0; depth < kDepths; ++depth)
-        probes[depth][r] = kLeastPrefixKeys << depth <= sharable_keys(job) ? pages[depth] : kNone;
+        probes[depth][r] = kLeastPrefixKeys << depth <= job.sharable_keys() ? pages[depth] : kNone;
       first_entries[r] = row.first;
       first_tokens[r] = job.query.start;
       tokens[r] = job.query.length;
-      keys[r] = prefixes[r] = sharable_keys(job);
+      keys[r] = prefixes[r] = job.sharable_keys();
       gains[r] = group_tokens[r] = 0;
       choices[r] = leaders[r] = kNone;
     });
@@ -268,7 +246,7 @@ class PrefixSearch {
   }
 
   __device__ void write_groups(const Params& p, int requests) {
-    Scratch& scratch = scratch_of(p);
+    Grouping& grouping = scratch_of(p).grouping;
     int found = 0, listed = 0;
 #pragma unroll 1
     for (int first = 0; first < requests; first += 32) {
@@ -279,21 +257,21 @@ class PrefixSearch {
       listed += inclusive_sum(count);
       if (r < requests) groups[r] = {leads ? found - 1 : kNone, listed - count};
       if (leads) {
-        scratch.groups[found - 1] = {r, first_entries[r], static_cast<short>(listed - count),
-                                     static_cast<short>(count), prefixes[r]};
+        grouping.groups[found - 1] = {r, first_entries[r], static_cast<short>(listed - count),
+                                      static_cast<short>(count), prefixes[r]};
         add_digest(digest, digest_of(Part::kGroup, r, first_entries[r], listed, count));
       }
       found = __shfl_sync(kAllLanes, found, 31);
       listed = __shfl_sync(kAllLanes, listed, 31);
     }
     if (lane_index() == 0) {
-      scratch.num_groups = found;
-      scratch.shared_tokens = listed;
+      grouping.num_groups = found;
+      grouping.shared_tokens = listed;
     }
   }
 
   __device__ void write_members(const Params& p, int requests) {
-    Scratch& scratch = scratch_of(p);
+    Grouping& grouping = scratch_of(p).grouping;
     uint64_t mine = 0;
     for_each(requests, [&](int r) {
       const int leader = leaders[r];
@@ -303,10 +281,10 @@ class PrefixSearch {
         mine ^= digest_of(Part::kMember, r, member.prefix_keys, member.group, member.list_position);
 #pragma unroll 1
         for (int token = 0; token < tokens[r]; ++token) {
-          scratch.token_list[member.list_position + token] = first_tokens[r] + token;
+          grouping.token_list[member.list_position + token] = first_tokens[r] + token;
         }
       }
-      scratch.members[r] = member;
+      grouping.members[r] = member;
     });
     mine = digest_of_warp(mine);
     if (lane_index() == 0) add_digest(digest, mine);

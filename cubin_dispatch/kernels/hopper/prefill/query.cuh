@@ -37,7 +37,7 @@ __device__ inline void gather_queries(const Params& p, const WorkTile& work, Que
   for (int row = lane_index(); row < kTileRows; row += 32) {
     const QueryRow at(p, work, row);
     const bool is_live = at.token < work.num_tokens;
-    const int token = is_live ? scratch_of(p).token_list[work.first_token + at.token] : 0;
+    const int token = is_live ? scratch_of(p).grouping.token_list[work.first_token + at.token] : 0;
     const uint8_t* from = p.query + token * p.q_token_bytes + at.head * p.q_head_bytes +
                           first_column_of_cta() * kQueryBytes;
     const int bytes = is_live ? (p.head_dim_qk - first_column_of_cta()) * kQueryBytes : 0;

@@ -5,8 +5,8 @@
 // and is used only if both fit. Otherwise it is made again, to the same bits. So any launches may
 // share this memory, even at the same time.
 #pragma once
+#include "common/digest.cuh"
 #include "hopper/prefill/config.cuh"
-#include "hopper/prefill/digest.cuh"
 
 namespace prefill {
 

@@ -17,20 +17,25 @@ struct alignas(16) Group {
   int prefix_keys;
 };
 
+// What the search for shared prefixes finds.
+struct Grouping {
+  int num_groups, shared_tokens;
+  uint64_t digest;
+  Member members[kMostMembers];
+  Group groups[kMostMembers / 2];
+  int token_list[kMostSharedTokens];  // the members' rows of the query, group after group
+};
+
 // The host provides only the counters if it gives no room for records.
 struct Scratch {
+  uint64_t verdict;  // see standby.cuh
   uint64_t counters_flag, prefixes_flag;
   uint64_t fetches[kKinds];
   uint32_t ctas_done;
   alignas(64) uint32_t pieces_done;
 
-  alignas(128) int num_groups;
-  int shared_tokens;
-  uint64_t groups_digest;
-  Member members[kMostSplitRequests];
-  Group groups[kMostSplitRequests / 2];
-  int token_list[kMostSharedTokens];  // the members' rows of the query, group after group
-  int claims[kMostClusters];          // who does each cluster's first work
+  alignas(128) Grouping grouping;
+  int claims[kMostClusters];  // who does each cluster's first work
 };
 
 __device__ inline Scratch& scratch_of(const Params& p) {

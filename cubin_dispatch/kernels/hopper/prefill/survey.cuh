@@ -27,13 +27,14 @@ __device__ inline void survey_batch(const Params& p, Shared& smem) {
 #pragma unroll 1
   for (int window = warp; window * 32 < requests; window += kMathWarps) {
     const int request = min(window * 32 + lane_index(), p.batch_size - 1);
-    const int first_page = p.finds_prefixes ? TableRow(p, request).probe(p, 0) : -1;
+    const int first_page = p.finds_prefixes ? TableRow(p, request).probe(0) : -1;
     const Job job(p, request);
     const uint64_t of_window = digest_of_warp(job.digest());
     if (lane_index() == 0) smem.plan.window_digests[window] = of_window;
     __syncwarp();
     digest ^= of_window;
-    if (p.finds_prefixes) repeats += glance_at_tables(p, window, job, first_page);
+    const int keys = window * 32 + lane_index() < p.batch_size ? job.sharable_keys() : 0;
+    if (p.finds_prefixes) repeats += glance_at_tables(TableRow(p, request), keys, first_page);
   }
   if (lane_index() == 0) {
     survey_of(smem).warp_digests[warp] = digest + repeats;
