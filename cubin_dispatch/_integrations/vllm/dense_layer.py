@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops, envs
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_group
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
@@ -14,6 +14,7 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 
 from cubin_dispatch._api.attention import prefill, prefill_ragged
 from cubin_dispatch._api.merge import merge
+from cubin_dispatch._api.write_cache import write_cache
 from cubin_dispatch._integrations.vllm.declare import CACHE_DTYPES, refuse, refuse_options
 from cubin_dispatch._integrations.vllm.dense_step import Step
 
@@ -77,11 +78,19 @@ class DenseImpl(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
+        """Our write, unlike vLLM's, lets attention start while it runs. K and V may be padded."""
         if not self._is_encoder:
-            pools, scales = kv_cache.transpose(1, 2).chunk(2, -1), (layer._k_scale, layer._v_scale)
-            _custom_ops.reshape_and_cache_flash(
-                key, value, *pools, slot_mapping, self.kv_cache_dtype, *scales
+            (pools, scales), tokens = self._cache_of(layer, kv_cache), len(slot_mapping)
+            write_cache(
+                key[:tokens], value[:tokens], pools, slot_mapping, kv_layout="HND", **scales
             )
+
+    def _cache_of(self, layer: Any, kv_cache: Tensor) -> tuple[Any, dict[str, Any]]:
+        """K's and V's pools, and their scales."""
+        if kv_cache.dtype.itemsize > 1:
+            return kv_cache.chunk(2, -1), {}
+        pools = kv_cache.view(CACHE_DTYPES[self.kv_cache_dtype]).chunk(2, -1)
+        return pools, {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
 
     def _mask(self, causal: bool, key_ranges: Tensor | None = None) -> dict[str, Any]:
         if self._slopes is not None and (key_ranges is not None or not causal):
@@ -93,16 +102,12 @@ class DenseImpl(AttentionImpl):
     def _over_cache(
         self, layer: Any, query: Tensor, kv_cache: Tensor, step: Step, **options: Any
     ) -> Any:
-        k_scale = v_scale = None
-        if kv_cache.dtype.itemsize == 1:
-            kv_cache = kv_cache.view(CACHE_DTYPES[self.kv_cache_dtype])
-            k_scale, v_scale = layer._k_scale, layer._v_scale
+        pools, scales = self._cache_of(layer, kv_cache)
         heeds_images = step.key_ranges is not None and layer.use_mm_prefix
         mask = self._mask(step.causal, step.key_ranges if heeds_images else None)
         return prefill(
-            query, kv_cache.chunk(2, -1), step.block_table, step.seq_lens, step.query_start_loc,
-            step.max_query_len, kv_layout="HND", softmax_scale=self.scale, k_scale=k_scale,
-            v_scale=v_scale, **mask, **options, **self._options,
+            query, pools, step.block_table, step.seq_lens, step.query_start_loc, step.max_query_len,
+            kv_layout="HND", softmax_scale=self.scale, **scales, **mask, **options, **self._options,
         )  # fmt: skip
 
     def _over_new_tokens(self, qkv: tuple[Tensor, ...], step: Step, **options: Any) -> Any:

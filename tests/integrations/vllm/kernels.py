@@ -35,11 +35,6 @@ def _store(rows, pool, slots, dtype, scale):
     pool[slots // pool.shape[1], slots % pool.shape[1]] = rows
 
 
-def _reshape_and_cache_flash(key, value, keys, values, slots, dtype, k_scale, v_scale):
-    _store(key, keys, slots, dtype, k_scale)
-    _store(value, values, slots, dtype, v_scale)
-
-
 def _concat_and_cache_mla(latent, rotary, pool, slots, kv_cache_dtype, scale, skip_scale=False):
     _store(torch.cat((latent, rotary), -1), pool, slots, kv_cache_dtype, scale)
 
@@ -98,7 +93,6 @@ def install():
     MoERunner._apply_quant_method = _gpt_oss_experts
     batch_invariant.init_batch_invariance = lambda: None  # its matmuls are for GPUs
     entry.run_eagerly = _run
-    _custom_ops.reshape_and_cache_flash = _reshape_and_cache_flash
     _custom_ops.concat_and_cache_mla = _concat_and_cache_mla
     _custom_ops.gather_and_maybe_dequant_cache = _gather_and_maybe_dequant_cache
     _custom_ops.cp_gather_and_upconvert_fp8_kv_cache = _cp_gather_and_upconvert_fp8_kv_cache

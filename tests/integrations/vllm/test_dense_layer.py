@@ -222,8 +222,8 @@ def test_a_graph_of_any_batch_follows_the_runners_buffers(config, images, monkey
 def test_batch_invariance_keeps_every_step_on_one_kernel(config, monkeypatch, invariant, kind):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     talk = Conversation(config)
-    assert talk.error(PROMPTS) < 4e-3 and kinds_launched() == {"prefill"}
-    assert talk.error(DECODES) < 4e-3 and kinds_launched() == {kind}
+    assert talk.error(PROMPTS) < 4e-3 and kinds_launched() == {"write", "prefill"}
+    assert talk.error(DECODES) < 4e-3 and kinds_launched() == {"write", kind}
 
 
 @pytest.mark.parametrize(
@@ -250,11 +250,11 @@ def test_a_layer_that_no_kernel_honours_is_refused_as_it_is_built(config, option
     ],
     indirect=["config"],
 )
-def test_a_step_that_no_kernel_honours_is_refused_before_a_launch(config, fields, named):
+def test_a_step_that_no_kernel_honours_is_refused_before_attention(config, fields, named):
     talk = Conversation(config, per_layer_sliding_window=8, alibi_slopes=SLOPES)
     with pytest.raises(UnsupportedProblemError, match=named):
         talk.error(PROMPTS, fields)
-    assert not kernels.launched
+    assert kinds_launched() <= {"write"}
 
 
 @with_images
