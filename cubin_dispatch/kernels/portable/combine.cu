@@ -17,12 +17,6 @@ __device__ uint32_t items_in_row(const Params& p, uint32_t splits) {
   return ((p.head_dim_v / 4 - 1) >> lanes_log2(splits)) + 1;
 }
 
-template <class Row>
-__device__ void store_vector(const Row& store, int vector, float4 values) {
-  store(2 * vector, values.x, values.y);
-  store(2 * vector + 1, values.z, values.w);
-}
-
 __device__ void combine(const Params& p, const Place& place) {
   const uint32_t splits = place.splits, parts = items_in_row(p, splits), row = place.item / parts;
   const int lanes = 1 << lanes_log2(splits), stride = 32 >> lanes_log2(splits);
@@ -55,26 +49,27 @@ __device__ void combine(const Params& p, const Place& place) {
   const int token = place.job.request.q_start + row / num_heads, head = row % num_heads;
   const float factor =
       conclude_row(p, token, head, token_of_row(p, head), total.max, total.sum, vector == 0);
-  if (p.out_dtype == DType::kE4m3) {
-    store_vector(OutputRow<true>{p, token, head, factor}, vector, total.out);
-  } else {
-    store_vector(OutputRow<false>{p, token, head, factor}, vector, total.out);
-  }
+  const float4 out = total.out;
+  store_columns<2>(p, first_element(p, token, head) + 4 * vector, factor,
+                   {{out.x, out.y}, {out.z, out.w}});
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     KERNEL_NAME(const __grid_constant__ Params p) {
   Cursor cursor;
-  cursor.start(published_split_tiles(p));
-  if (p.batch_size > 32 && cursor.split_tiles == kUncut) return;  // else the loads overlap
+  const Cut cut = published_cut(p);
+  Job job = job_of_lane(p, 0);
+  if (p.batch_size > 32 && cut.split_tiles == kUncut) return;  // else the loads overlap
+  cursor.start(cut, items_in_row(p, cut.most_splits) << p.tile_rows_log2);
   const auto count = [&](const Job& job, uint32_t splits) {
     return splits > 1 ? job.rows(p) * p.num_kv_heads * items_in_row(p, splits) : 0;
   };
   Place place;
   // Neighbouring items go to different SMs, since there are often few.
-  for (uint32_t item = warp_index() * gridDim.x + blockIdx.x; cursor.find(p, item, count, place);
-       item += gridDim.x * kWarps) {
+  uint32_t item = warp_index() * gridDim.x + blockIdx.x;
+  while (cursor.find(p, job, item, count, place)) {
     combine(p, place);
+    if ((item += gridDim.x * kWarps) >= cursor.most_items) return;
   }
 }
 

@@ -14,14 +14,13 @@ from cubin_dispatch._core.problem import (
     Operand,
 )
 from cubin_dispatch.selectors._features import HINTS, unhonoured
-from cubin_dispatch.selectors._hopper.index import head_dim_step
+from cubin_dispatch.selectors._own.checks import check_even_strides, check_pool, check_soft_cap
 from cubin_dispatch.selectors._own.fields import COPY_BYTES
 
 _OUT_DTYPES = (DType.BF16, DType.FP16, DType.E4M3)
 _PANEL_BYTES = 128  # the widest swizzle
 _SMALLEST_BOX_TOKENS = 8  # one period of the swizzle
-# cap_logit subtracts two numbers near the cap, so a logit's error is about 2e-7 of it.
-_LEAST_SOFT_CAP, _MOST_SOFT_CAP = 1e-6, 1e3
+_KERNELS = "sm_90 kernels"
 
 _NEEDS_BLACKWELL = "It needs a Blackwell GPU's kernels"
 _ADVICE = {
@@ -52,12 +51,7 @@ def check_features(problem: AttentionProblem, honours: Collection[str], kernel: 
                 f"No sm_90 kernel can take {x.name} in {x.dtype.name}. {_NEEDS_BLACKWELL}; here, "
                 "use bf16, fp16 or e4m3."
             )
-    if problem.soft_cap and not _LEAST_SOFT_CAP <= problem.soft_cap <= _MOST_SOFT_CAP:
-        name = problem.argument_name("soft_cap")
-        raise UnsupportedProblemError(
-            f"sm_90 kernels are not accurate with {name}={problem.soft_cap:g}. "
-            f"Pass a value from {_LEAST_SOFT_CAP:g} to {_MOST_SOFT_CAP:g}, or None for no cap."
-        )
+    check_soft_cap(problem, _KERNELS)
 
 
 def check_layouts(problem: AttentionProblem) -> None:
@@ -72,24 +66,9 @@ def check_layouts(problem: AttentionProblem) -> None:
             f"{problem.value.dtype}. sm_90 kernels need one dtype for K and V."
         )
     for pool in (problem.key, problem.value):
-        step = head_dim_step(pool.dtype)
-        if (width := pool.shape[-1]) % step:
-            raise UnsupportedProblemError(
-                f"{pool.name} has head_dim {width}, but sm_90 kernels need a multiple of "
-                f"{step} in {pool.dtype}. Pad it to {width + -width % step} with zeros."
-            )
-        if any(stride % COPY_BYTES for stride in pool.stride_bytes[:-1]):
-            raise UnsupportedProblemError(
-                f"{pool.name} has page, head and token strides of {pool.stride_bytes[:-1]} bytes, "
-                f"but each must be a multiple of {COPY_BYTES}. The cache is never copied: "
-                "allocate it with aligned rows."
-            )
+        check_pool(pool, _KERNELS)
     for rows in (problem.query, problem.out):
-        if any(stride % 2 for stride in rows.strides[:-1]):
-            raise UnsupportedProblemError(
-                f"{rows.name} has token and head strides {rows.strides[:-1]}, but sm_90 kernels "
-                "need even ones. Pass a contiguous tensor."
-            )
+        check_even_strides(rows, _KERNELS)
 
 
 def box_tokens_for(problem: AttentionProblem, tile_tokens: int) -> int:

@@ -30,6 +30,12 @@ def kv_capacity(problem: AttentionProblem) -> int:
     return smaller(pages * problem.tokens_per_page, MAX_TOKENS)
 
 
+def reciprocal_of(divisor: int) -> tuple[int, int]:
+    """A factor and a shift, with which `__umulhi(2 * n, factor) >> shift` is n / divisor."""
+    shift = (divisor - 1).bit_length()
+    return -(-(1 << 31 + shift) // divisor), shift
+
+
 def with_scratch(
     problem: AttentionProblem,
     launches: list[LaunchSpec],
@@ -72,7 +78,7 @@ def attention_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
     """What every attention kernel takes from the call, whatever the tiling."""
     out = problem.out
     page_size = smaller(larger(problem.tokens_per_page, 1), MAX_TOKENS)
-    page_log2 = (page_size - 1).bit_length()
+    page_reciprocal, page_log2 = reciprocal_of(page_size)
     window_left = MAX_TOKENS if problem.window_left is None else problem.window_left
     window_right = MAX_TOKENS if problem.window_right is None else problem.window_right
     fields: dict[str, FieldValue] = {
@@ -89,7 +95,7 @@ def attention_fields(problem: AttentionProblem) -> dict[str, FieldValue]:
         "tokens_per_page_log2": page_log2,
         "out_dtype": problem.out.dtype,
         "tokens_per_page": page_size,
-        "page_reciprocal": -(-(1 << 31 + page_log2) // page_size),
+        "page_reciprocal": page_reciprocal,
         "window_left": min(window_left, MAX_TOKENS),
         "window_right": 0 if problem.causal else min(window_right, MAX_TOKENS),
         "kv_capacity": kv_capacity(problem),

@@ -2,7 +2,7 @@
 
 from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Address, FieldValue, Kernel, LaunchSpec, Number, Selection
-from cubin_dispatch._core.problem import CachePart, Device, DType, Operand, Scalar, WriteProblem
+from cubin_dispatch._core.problem import CachePart, DType, Operand, Scalar, WriteProblem
 from cubin_dispatch.selectors._own.write_cache_abi import WriteCacheParams
 
 _CHUNK_VALUES = 8  # a thread's
@@ -85,7 +85,7 @@ def _index_fields(problem: WriteProblem) -> dict[str, FieldValue]:
     return fields
 
 
-def select(problem: WriteProblem, device: Device, kernel: Kernel) -> Selection:
+def select(problem: WriteProblem, kernel: Kernel, *, pdl: bool) -> Selection:
     first = problem.parts[0]
     tokens, (pages, heads, tokens_per_page, _) = first.source.shape[0], first.pool.shape
     _within_reach(pages * tokens_per_page, "slots", first.pool)
@@ -103,5 +103,4 @@ def select(problem: WriteProblem, device: Device, kernel: Kernel) -> Selection:
         "num_pages": pages,
         "tokens_per_page": tokens_per_page,
     }
-    pdl = problem.pdl and device.arch >= 90  # it is a permission, which older GPUs cannot use
     return Selection((LaunchSpec(kernel, (sum(blocks), 1, 1), WriteCacheParams, fields, pdl),))

@@ -7,6 +7,7 @@ from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch._core.struct_layout import TensorMapBytes, declared_as, layout_id
 from cubin_dispatch.selectors._own.abi import (
     CUSTOM_MASK,
+    DTYPE,
     DYNAMIC_PAGE,
     GQA,
     WRITE_CACHE_KEY,
@@ -35,7 +36,11 @@ class AttentionParams(ctypes.Structure):
         ("query", declared_as("const uint32_t*")),
         ("q_token_stride", c_int64),
         ("q_head_stride", c_int64),
-        ("q_dtype", declared_as("DType", c_int32)),
+        ("q_dtype", DTYPE),
+        ("q_rotary", declared_as("const uint32_t*")),  # the second part of an MLA row; see mla.py
+        ("q_rotary_token_stride", c_int64),
+        ("q_rotary_head_stride", c_int64),
+        ("rotary_dim", c_int32),
         ("kv_offsets", declared_as("const int32_t*")),
         ("num_kv_heads", c_uint32),
         ("group_size", c_int32),
@@ -46,6 +51,7 @@ class AttentionParams(ctypes.Structure):
         ("most_q_len", c_int32),
         ("tile_rows_log2", c_int32),
         ("tile_keys_log2", c_int32),
+        ("has_plain_tiles", c_int32),  # whether the loop without options can serve
         ("l2_keys", c_uint32),  # how many keys, with their values, L2 keeps
         ("num_records", c_uint32),  # partial rows that scratch holds; 0: no splits
         ("resident_ctas", c_int32),

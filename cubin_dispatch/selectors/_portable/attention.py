@@ -6,9 +6,9 @@ Requests with few query rows are bound by memory, and go to the *thin* tile. The
 
 from typing import NamedTuple
 
-from cubin_dispatch._core.errors import BatchTooLargeError, UnsupportedProblemError
+from cubin_dispatch._core.errors import BatchTooLargeError
 from cubin_dispatch._core.launch import Address, FieldValue, LaunchSpec, Selection
-from cubin_dispatch._core.problem import AttentionProblem, Device, DType, Phase, Scale
+from cubin_dispatch._core.problem import AttentionProblem, Device, DType, Operand, Phase, Scale
 from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._own.fields import (
     MAX_TOKENS,
@@ -16,10 +16,12 @@ from cubin_dispatch.selectors._own.fields import (
     gqa_fields,
     kv_capacity,
     mask_fields,
+    reciprocal_of,
     with_scratch,
 )
 from cubin_dispatch.selectors._portable import abi, checks
 from cubin_dispatch.selectors._portable.index import THIN_ROWS, PortableIndex, Tile
+from cubin_dispatch.selectors._portable.mla import key_width, mla_fields
 
 _MOST_THIN_ROWS = 2 * THIN_ROWS
 _LEAST_L2_BYTES = 4 << 20  # assumed where the device is not there to ask
@@ -63,9 +65,9 @@ def _call_fields(problem: AttentionProblem, device: Device) -> dict[str, FieldVa
             Scale(x and x.source, (x.factor if x else 1.0) * _WIDENED_E4M3_UNIT) for x in kv_scales
         )
         problem = problem._replace(input_scales=(q_scale, k_scale, v_scale))
-    group_log2 = (group - 1).bit_length()
+    group_reciprocal, group_log2 = reciprocal_of(group)
     fields: dict[str, FieldValue] = {
-        **gqa_fields(problem),
+        **(mla_fields if problem.phase == Phase.MLA else gqa_fields)(problem),
         **mask_fields(problem),
         **addresses(problem, "kv_offsets", "draft_mask"),
         "query": Address.of(query, 4),
@@ -75,7 +77,7 @@ def _call_fields(problem: AttentionProblem, device: Device) -> dict[str, FieldVa
         "num_kv_heads": problem.num_kv_heads,
         "group_size": group,
         "group_size_log2": group_log2,
-        "group_reciprocal": -(-(1 << 31 + group_log2) // group),
+        "group_reciprocal": group_reciprocal,
         "chunk_mask": -min(problem.chunk_size or 0, MAX_TOKENS),
         "l2_keys": max(device.l2_bytes, _LEAST_L2_BYTES) // 3 // _key_bytes(problem),
     }
@@ -90,7 +92,7 @@ def _call_fields(problem: AttentionProblem, device: Device) -> dict[str, FieldVa
 
 def _key_bytes(problem: AttentionProblem) -> int:
     """Of one key of one head, with its value."""
-    width = problem.key.width + problem.value.width * (problem.phase != Phase.MLA)
+    width = key_width(problem) + problem.value.width * (problem.phase != Phase.MLA)
     return width * problem.key.dtype.itemsize
 
 
@@ -154,6 +156,26 @@ def _split_fields(problem: AttentionProblem, tile: Tile, resident: int) -> dict[
     }
 
 
+def _has_plain_tiles(problem: AttentionProblem, tile: Tile) -> bool:
+    """See RunLoader, in kernels/portable/attention/loader.cuh."""
+    if problem.soft_cap or problem.alibi or tile.rows == THIN_ROWS:
+        return False
+    if (q_scale := problem.input_scales[0]) and isinstance(q_scale.source, Operand):
+        return False  # the heads may differ
+    table, warp_rows = problem.page_table, 32 * tile.keys // tile.kernel.threads
+    if table and (table.shape[1] > 1 or problem.tokens_per_page % warp_rows):
+        return False
+    for pool, width in zip((problem.key, problem.value), tile.widths, strict=True):
+        page_bytes, _, token_bytes, _ = pool.stride_bytes
+        if token_bytes * (problem.tokens_per_page + 1) >= 1 << 32 or (
+            table and page_bytes >= 1 << 32
+        ):
+            return False
+        if pool.shape[0] == 0 or 2 * pool.width < width:
+            return False
+    return True
+
+
 def _lay_out(
     problem: AttentionProblem,
     device: Device,
@@ -177,6 +199,7 @@ def _lay_out(
         "most_q_len": part.most_q_len,
         "tile_rows_log2": tile.rows.bit_length() - 1,
         "tile_keys_log2": tile.keys.bit_length() - 1,
+        "has_plain_tiles": int(_has_plain_tiles(problem, tile)),
         "resident_ctas": resident,
         "start_cost": (32 << 10) / tile_bytes,
         "record_cost": (rows * _record_bytes(problem) * 2 + (16 << 10)) / tile_bytes,
@@ -198,11 +221,6 @@ def select(problem: AttentionProblem, device: Device, index: PortableIndex) -> S
     checks.check_features(problem)
     thin, full = index.tiles_for(problem)
     checks.check_operands(problem)
-    if problem.phase == Phase.MLA and (table := problem.page_table) and table.shape[1] != 1:
-        raise UnsupportedProblemError(
-            f"{table.name} has separate rows for K and V, but MLA reads V from K's pages. Pass "
-            "one row a request, with uses_shared_paged_kv_idx=True."
-        )
     if problem.batch_size == 0 or problem.group_size == 0:
         return Selection(launches=())
 

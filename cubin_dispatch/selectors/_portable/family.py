@@ -18,10 +18,7 @@ class Portable:
 
     def select(self, problem: Problem, device: Device) -> Selection:
         if isinstance(problem, WriteProblem):
-            kernel = self._index.kernels[WRITE_CACHE_KEY]
-            launches = write_cache.select(problem, device, kernel).launches
-            # The sm_80 cubin does not wait for the previous grid, even where Hopper stands in.
-            return Selection(tuple(launch._replace(pdl=False) for launch in launches))
+            return write_cache.select(problem, self._index.kernels[WRITE_CACHE_KEY], pdl=False)
         if isinstance(problem, MergeProblem):
             return merge.select(problem, self._index.kernels, pdl=False)
         if most_sms := self._index.most_sms:

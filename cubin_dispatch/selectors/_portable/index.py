@@ -8,6 +8,7 @@ from cubin_dispatch._core.launch import Kernel
 from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
 from cubin_dispatch.selectors._own.index import read_own_index
 from cubin_dispatch.selectors._portable import abi
+from cubin_dispatch.selectors._portable.mla import key_width
 
 THIN_ROWS = 16
 
@@ -18,6 +19,7 @@ class Tile(NamedTuple):
     kernel: Kernel
     rows: int
     keys: int
+    widths: tuple[int, int]  # of K and of V
     ctas_per_sm: int
 
 
@@ -45,7 +47,9 @@ class PortableIndex:
         if key["tile_q_by_8"]:
             by_width = self._tiles.setdefault((key["phase"] == Phase.MLA, key["kv_dtype"]), {})
             widths = 16 * key["head_dim_by_16"], 16 * key["value_dim_by_16"]
-            tile = Tile(kernel, 8 * key["tile_q_by_8"], 16 * key["tile_kv_by_16"], ctas_per_sm)
+            tile = Tile(
+                kernel, 8 * key["tile_q_by_8"], 16 * key["tile_kv_by_16"], widths, ctas_per_sm
+            )
             by_width.setdefault(widths, []).append(tile)
 
     def tiles_for(self, problem: AttentionProblem) -> tuple[Tile, Tile]:
@@ -53,15 +57,15 @@ class PortableIndex:
         key, value, is_mla = problem.key, problem.value, problem.phase == Phase.MLA
         by_width = self._tiles.get((is_mla, DType.E4M3 if key.dtype == DType.E5M2 else key.dtype))
         if not by_width:
-            offered = "bf16 or fp16" if is_mla else "bf16, fp16, e4m3 or e5m2"
             raise UnsupportedProblemError(
-                f"{key.name} is {key.dtype}, but {abi.BUNDLE} has {'MLA ' * is_mla}kernels only "
-                f"for {offered}. Keep the cache in one of those."
+                f"{key.name} is {key.dtype}, but {abi.BUNDLE} has kernels only for bf16, fp16, "
+                "e4m3 or e5m2. Keep the cache in one of those."
             )
+        width = key_width(problem)
         fitting = [
             tile
             for widths in sorted(by_width)
-            if widths[0] >= key.width and widths[1] >= value.width
+            if widths[0] >= width and widths[1] >= value.width
             for tile in by_width[widths]
         ]
         thin = next((tile for tile in fitting if tile.rows == THIN_ROWS), None)
@@ -69,7 +73,7 @@ class PortableIndex:
         if thin is None or full is None:
             widest = max(by_width)
             raise UnsupportedProblemError(
-                f"{key.name} has head_dim {key.width} and its values {value.width}, but "
+                f"{key.name} has head_dim {width} and its values {value.width}, but "
                 f"{abi.BUNDLE} has kernels only up to {widest[0]} and {widest[1]}. Use another "
                 "attention backend for this layer."
             )

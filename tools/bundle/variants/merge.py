@@ -15,7 +15,7 @@ _THREADS = 256
 class MergeVariant:
     dtype: DType
 
-    source = "hopper/merge/kernel.cu"
+    source = "any_arch/merge.cu"
 
     @property
     def name(self) -> str:

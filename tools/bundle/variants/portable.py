@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cubin_dispatch._core.problem import DType, Phase
 from cubin_dispatch.selectors._own.abi import WRITE_CACHE_KEY
+from cubin_dispatch.selectors._own.checks import head_dim_step
 from cubin_dispatch.selectors._portable.abi import COMBINE_KEY, attention_key
 from tools.bundle.params_header import enumerator
 from tools.bundle.variants import Variant
@@ -85,7 +86,7 @@ class Attention:
     def index_rows(self) -> Iterator[dict[str, Any]]:
         is_thin, is_8_bit = self.tile[0] == 16, self.kv_dtype.itemsize == 1
         phase = Phase.MLA if self.is_mla else Phase.DECODE if is_thin else Phase.PREFILL
-        step = 16 // self.kv_dtype.itemsize
+        step = head_dim_step(self.kv_dtype)
         yield {
             "key": attention_key(phase, self.kv_dtype, self.widths, *self.tile),
             "q_dtypes": ["bf16", "fp16"] if is_8_bit else [str(self.kv_dtype)],
@@ -112,7 +113,10 @@ class Combine:
 class PortableVariant:
     kernel: Variant
     arch: str
-    source: str
+
+    @property
+    def source(self) -> str:
+        return self.kernel.source
 
     @property
     def name(self) -> str:
@@ -144,7 +148,7 @@ _SHAPES = {  # by the bytes in an element of the cache, and its widths
         Shape(16, 16, 3, key_warps=2),
         Shape(32, 32, 2, row_warps=4, shared_query_blocks=4),
     ),
-    (2, 192, 128): (Shape(16, 64, 1, row_warps=4),),  # DeepSeek's prefill
+    (2, 192, 128): (Shape(16, 64, 1, row_warps=4, shared_query_blocks=4),),  # DeepSeek's prefill
     (2, 256, 256): (
         Shape(16, 16, 2, column_warps=4),
         Shape(16, 32, 1, row_warps=4, shared_query_blocks=8),
@@ -162,30 +166,32 @@ _SHAPES = {  # by the bytes in an element of the cache, and its widths
         Shape(16, 32, 2, row_warps=8, shared_query_blocks=16, most_ctas=1),
     ),
 }
-_MLA_SHAPES = (
-    Shape(16, 16, 2, column_warps=4),
-    Shape(16, 16, 4, row_warps=4, column_warps=2, most_ctas=1),
-)
+_MLA_SHAPES = {
+    2: (
+        Shape(16, 16, 2, column_warps=4),
+        Shape(16, 32, 2, row_warps=4, column_warps=2, shared_query_blocks=2, most_ctas=1),
+    ),
+    1: (
+        Shape(16, 16, 2, column_warps=2, most_ctas=4),
+        Shape(16, 32, 2, row_warps=4, column_warps=2, shared_query_blocks=8, most_ctas=1),
+    ),
+}
+_DTYPES = (DType.BF16, DType.FP16, DType.E4M3)
 
 ATTENTION = [
     *(
         Attention(dtype, (head_dim, value_dim), shape)
-        for dtype in (DType.BF16, DType.FP16, DType.E4M3)
+        for dtype in _DTYPES
         for (itemsize, head_dim, value_dim), shapes in _SHAPES.items()
         if itemsize == dtype.itemsize
         for shape in shapes
     ),
     *(
         Attention(dtype, (576, 512), shape, is_mla=True)
-        for dtype in (DType.BF16, DType.FP16)
-        for shape in _MLA_SHAPES
+        for dtype in _DTYPES
+        for shape in _MLA_SHAPES[dtype.itemsize]
     ),
 ]
 _WRITE_CACHE = WriteCacheVariant("write_cache", "", WRITE_CACHE_KEY)
-_SOURCES: list[tuple[Variant, str]] = [
-    *((kernel, kernel.source) for kernel in (*ATTENTION, Combine(), _WRITE_CACHE)),
-    *((kernel, "portable/merge.cu") for kernel in MERGE_VARIANTS),
-]
-PORTABLE_VARIANTS = [
-    PortableVariant(kernel, arch, source) for arch in TARGETS for kernel, source in _SOURCES
-]
+_KERNELS: list[Variant] = [*ATTENTION, Combine(), _WRITE_CACHE, *MERGE_VARIANTS]
+PORTABLE_VARIANTS = [PortableVariant(kernel, arch) for arch in TARGETS for kernel in _KERNELS]

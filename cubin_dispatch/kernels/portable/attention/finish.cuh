@@ -1,7 +1,7 @@
-// Writes a work's rows, to the output or to records.
+// Completes a work's rows, and sends them to the output or to records.
 #pragma once
+#include "portable/attention/stores.cuh"
 #include "portable/attention/weights.cuh"
-#include "portable/rows.cuh"
 
 namespace portable {
 
@@ -19,7 +19,7 @@ __device__ inline void gather_key_warps(Shared& smem, Accumulator& acc) {
       exchange[i][threadIdx.x] = {block[0], block[1], block[2], block[3]};
     }
     __syncthreads();
-    if (key_warp() > 0) return;
+    if (key_warp(threadIdx.x) > 0) return;
 #pragma unroll 1
     for (int other = threadIdx.x + kThreads / kKeyWarps; other < kThreads;
          other += kThreads / kKeyWarps) {
@@ -45,25 +45,6 @@ __device__ inline void gather_key_warps(Shared& smem, Accumulator& acc) {
   }
 }
 
-// Calls store(index among the row's pairs of columns, first, second) for those that exist.
-template <class Store>
-__device__ inline void for_each_pair(const Params& p, const Output& out, int row, Store store) {
-  const int quad = threadIdx.x % 4, e = row % 2 * 2;
-#pragma unroll
-  for (int block = 0; block < kValueDimBlocks; ++block) {
-    const int column = first_column_of_block(block);
-    const float *a = out[row / 2][2 * block], *b = out[row / 2][2 * block + 1];
-    if constexpr (kKvIs8Bit) {
-      if (column >= p.head_dim_v) continue;
-      store(column / 2 + 2 * quad, a[e], b[e]);
-      store(column / 2 + 2 * quad + 1, a[e + 1], b[e + 1]);
-    } else {
-      if (column < p.head_dim_v) store(column / 2 + quad, a[e], a[e + 1]);
-      if (column + 8 < p.head_dim_v) store(column / 2 + 4 + quad, b[e], b[e + 1]);
-    }
-  }
-}
-
 // Runs on the whole CTA.
 __device__ inline void finish(const Params& p, Shared& smem, Accumulator& acc) {
   const Work& work = smem.work;
@@ -71,29 +52,37 @@ __device__ inline void finish(const Params& p, Shared& smem, Accumulator& acc) {
   __syncthreads();
   const bool is_corrupt = work.met_bad_page || work.request.corrupt;
   gather_key_warps(smem, acc);
-  if (key_warp() > 0) return;
-  const bool leads_row = threadIdx.x % 4 == 0 && column_warp() == 0;
+  const uint32_t thread = thread_index();
+  if (key_warp(thread) > 0) return;
+
+  const int own = own_row();
+  float2 statistics = {0, 0};
 #pragma unroll
   for (int i = 0; i < 2 * kRowBlocks; ++i) {
-    const float sum = sum_over_row(is_corrupt ? not_a_number() : acc.sum[i]);
-    const QueryRow row(p, work, warp_row_of(i));
-    if (!row.exists) continue;
-    if (work.splits > 1) {
-      const int index = row.token * p.num_kv_heads * p.group_size + row.head;
-      float2* record =
-          reinterpret_cast<float2*>(record_at(p, work.first_record + index * work.splits));
-      if (leads_row) *record = {acc.reference[i], sum};
-      for_each_pair(p, acc.out, i, [&](int pair, float a, float b) { record[2 + pair] = {a, b}; });
-    } else {
-      const int token = work.request.q_start + row.token;
-      const float factor =
-          conclude_row(p, token, row.head, work.kv_head, acc.reference[i], sum, leads_row);
-      if (p.out_dtype == DType::kE4m3) {
-        for_each_pair(p, acc.out, i, OutputRow<true>{p, token, row.head, factor});
-      } else {
-        for_each_pair(p, acc.out, i, OutputRow<false>{p, token, row.head, factor});
-      }
-    }
+    const float sum = sum_over_row(acc.sum[i]);
+    if (i == own) statistics = {acc.reference[i], is_corrupt ? not_a_number() : sum};
+  }
+  const QueryRow row(p, work, warp_row_of(own));
+  const bool leads = row.exists && thread % 4 == own && column_warp(thread) == 0;
+  if (work.splits > 1) {
+    const int index = row.token * work.num_heads + row.head;
+    float4* record = record_at(p, work.first_record + index * work.splits);
+    if (leads) *reinterpret_cast<float2*>(record) = statistics;
+    return write_records(p, work, acc.out, row.exists ? record : nullptr);
+  }
+  const int token = work.request.q_start + row.token;
+  const float factor =
+      conclude_row(p, token, row.head, work.kv_head, statistics.x, statistics.y, leads);
+  const int64_t element = first_element(p, token, row.head);
+  const int64_t address_bits =
+      reinterpret_cast<int64_t>(p.out) | 2 * (p.out_token_stride | p.out_head_stride);
+  uint16_t* start = row.exists ? static_cast<uint16_t*>(p.out) + element : nullptr;
+  if (__builtin_expect(p.out_dtype == DType::kE4m3 || address_bits & 7, 0)) {
+    write_any_rows(p, smem, acc.out, row.exists ? element : -1, factor);
+  } else if (p.out_dtype == DType::kBf16) {
+    write_aligned_rows<DType::kBf16>(p, work, acc.out, start, factor);
+  } else {
+    write_aligned_rows<DType::kFp16>(p, work, acc.out, start, factor);
   }
 }
 

@@ -3,81 +3,59 @@
 // All warps both load and multiply. A CTA takes every gridDim.x-th item of schedule.cuh, which is
 // a tile of one KV head's query rows over one split of their keys.
 #include "portable/attention/finish.cuh"
-#include "portable/attention/loader.cuh"
-#include "portable/attention/products.cuh"
+#include "portable/attention/tiles.cuh"
 #include "portable/attention/work.cuh"
 
 namespace portable {
 
-constexpr int kTilesAhead = kStages > 1 ? kStages - 1 : 1;
-
-// Starts on a tile's K, and on its V too unless there is only one stage.
-__device__ inline void start_loading(const Params& p, Work& work, const Loader& loader,
-                                     uint32_t stage) {
-  loader.copy_keys(p, work, stage);
-  if constexpr (kStages > 1) loader.copy_values(p, stage);
-  commit_copies();
-}
-
 __device__ inline void attend(const Params& p, Shared& smem) {
   Work& work = smem.work;
-  const uint32_t first_stage = shared_address(smem.stages);
-  int tile_key = work.keys.begin / kTileKeys * kTileKeys;
-  Loader loader(p, work, tile_key);
+  Position at = {uniform(work.keys.begin) & -kTileKeys, shared_address(smem.stages)};
+  Loader first_loader(p, work, at.key);
+  Query query(p, work);
 #pragma unroll 1
   for (int i = 0; i < kTilesAhead; ++i) {
-    loader.find_rows(p, work, tile_key + i * kTileKeys);
-    start_loading(p, work, loader, first_stage + i * kStageBytes);
+    first_loader.find_rows(p, work, at.key + i * kTileKeys);
+    first_loader.copy_keys(p, work, at.stage + i * kStageBytes);
+    if constexpr (kStages > 1) first_loader.copy_values(p, at.stage + i * kStageBytes);
+    commit_copies();
   }
-  const Query query(p, smem);
+  query.prepare(p, smem);
   Accumulator acc;
-  uint32_t stage = first_stage;
+  if constexpr (kHasPlainLoop) {
 #pragma unroll 1
-  for (; tile_key < work.keys.end; tile_key += kTileKeys) {
-    const uint32_t free_stage = stage + (stage == first_stage ? kStages - 1 : -1) * kStageBytes;
-    if constexpr (kStages > 1) loader.find_rows(p, work, tile_key + kTilesAhead * kTileKeys);
-    wait_for_copies_but<kTilesAhead - 1>();
-    __syncthreads();
-    if constexpr (kStages > 1) {
-      start_loading(p, work, loader, free_stage);
-    } else {
-      loader.copy_values(p, stage);
-      loader.find_rows(p, work, tile_key + kTileKeys);
+    while (at.key < work.keys.end) {
+      if (uniform(work.plain_tiles.contains(at.key))) attend_plain_tiles(p, smem, query, acc, at);
+      Loader loader(p, work, at.key + kLeadKeys);
+      attend_general_tiles(p, smem, query, loader, acc, at);
     }
-    Logits logits = {};
-    multiply_keys(p, smem, query, stage, logits);
-    sum_over_column_warps(smem, logits);
-    if constexpr (kStages == 1) {
-      wait_for_copies();
-      __syncthreads();
-      start_loading(p, work, loader, stage);
-    }
-    const int first_key = tile_key + key_warp() * kWarpKeys;
-    const KeyRange plain = work.seen_by_all;
-    const bool is_masked = (first_key < plain.begin) | (first_key + kWarpKeys > plain.end);
-    if (is_masked | has_cap_or_bias(p)) {
-      if (has_cap_or_bias(p)) cap_and_bias(p, smem, first_key, logits);
-      if (is_masked) hide_keys(visible_to_lane(p, work, first_key), logits);
-    }
-    update_softmax(p, smem, acc, logits);
-    multiply_values(p, logits, stage, acc.out);
-    const bool is_last = kStages == 1 || stage == first_stage + (kStages - 1) * kStageBytes;
-    stage = is_last ? first_stage : stage + kStageBytes;
+  } else if (at.key < work.keys.end) {
+    static_assert(kHasPlainLoop || kStages > 1, "with one stage, the loader has gone too far");
+    attend_general_tiles(p, smem, query, first_loader, acc, at);
   }
   finish(p, smem, acc);
 }
 
+// From sm_90 on its address comes from a slow register, which the loop would otherwise read anew.
+__device__ inline Shared& shared_memory() {
+  Shared& smem = dynamic_shared<Shared>();
+  if (!kHasPlainLoop) return smem;
+  void* address = __cvta_shared_to_generic(uniform(shared_address(&smem)));
+  return *static_cast<Shared*>(__builtin_assume_aligned(address, alignof(Shared)));
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, MOST_CTAS)
     KERNEL_NAME(const __grid_constant__ Params p) {
-  Shared& smem = dynamic_shared<Shared>();
-  if (warp_index() == 0) start_schedule(p, smem);
+  Shared& smem = shared_memory();
+  if (warp_index() == 0) take_first_work(p, smem);
 #pragma unroll 1
   while (true) {
-    if (uniform(fresh_thread_index() / 32) == 0) take_work(p, smem);
     __syncthreads();
     if (!smem.work.exists) return;
     attend(p, smem);
+    if (smem.next_item >= smem.cursor.most_items) return;
     __syncthreads();
+    if (uniform(fresh_thread_index() / 32) == 0) take_next_work(p, smem);
   }
 }
 

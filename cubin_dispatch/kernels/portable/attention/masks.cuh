@@ -61,7 +61,7 @@ __device__ inline uint64_t read_mask_bits(const Params& p, int64_t first_bit) {
 
 // Bit i says whether the lane's row sees key first_key + i.
 __device__ inline uint64_t visible_to_lane(const Params& p, const Work& work, int first_key) {
-  const QueryRow row(p, work, lane_index() % kWarpRows);
+  const QueryRow row(p, work, thread_index() % kWarpRows);
   const Request& request = work.request;
   const int position = request.position_of(row.token);
   const KeyRange window = keys_seen_from(p, position, request.kv_len);

@@ -17,8 +17,9 @@ __device__ inline uint32_t widen_two(const Params& p, uint32_t four) {
 template <class Tile>
 class MatrixAddress {
  public:
-  __device__ MatrixAddress(uint32_t tile, int key, int byte)
-      : first(tile + Tile::offset_of(key_warp() * kWarpKeys + key, column_warp() * 32 + byte)) {}
+  __device__ MatrixAddress(uint32_t tile, uint32_t thread, int key, int byte)
+      : first(tile + Tile::offset_of(key_warp(thread) * kWarpKeys + key,
+                                     column_warp(thread) * 32 + byte)) {}
 
   __device__ uint32_t at(int key_block, int step) const {
     constexpr int kPanel = Tile::kPanelBytes;
@@ -31,18 +32,23 @@ class MatrixAddress {
   uint32_t first;
 };
 
+constexpr int kBlocksInStep = 2 / kKvBytes, kKeySteps = kKeyDimBlocks / kBlocksInStep;
+
+// Calls before(step) for each of kKeySteps, for work that is to hide among the products.
+template <class Before>
 __device__ inline void multiply_keys(const Params& p, const Shared& smem, const Query& query,
-                                     uint32_t stage, Logits& logits) {
-  constexpr int kBlocksInStep = 2 / kKvBytes;
-  const int lane = lane_index();
-  const MatrixAddress<KeyTile> address(stage, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
+                                     uint32_t thread, uint32_t stage, Logits& logits,
+                                     Before before) {
+  const uint32_t lane = thread % 32;
+  const MatrixAddress<KeyTile> address(stage, thread, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
 #pragma unroll
-  for (int step = 0; step < kKeyDimBlocks / kBlocksInStep; ++step) {
+  for (int step = 0; step < kKeySteps; ++step) {
+    before(step);
     uint4 q[kRowBlocks][kBlocksInStep];
 #pragma unroll
     for (int i = 0; i < kRowBlocks * kBlocksInStep; ++i) {
       const int rows = i % kRowBlocks, block = i / kRowBlocks;
-      q[rows][block] = query.fragment(smem, rows, step * kBlocksInStep + block);
+      q[rows][block] = query.fragment(smem, thread, rows, step * kBlocksInStep + block);
     }
     const auto multiply = [&](int eight_keys, int block, uint2 keys) {
 #pragma unroll
@@ -70,19 +76,19 @@ __device__ inline void multiply_keys(const Params& p, const Shared& smem, const 
 }
 
 // Each column warp has a part of every product. All add them in one order, and so agree.
-__device__ inline void sum_over_column_warps(Shared& smem, Logits& logits) {
+__device__ inline void sum_over_column_warps(Shared& smem, uint32_t thread, Logits& logits) {
 #if COLUMN_WARPS > 1
   constexpr int kBlocks = kWarpKeys / 8;
 #pragma unroll
   for (int i = 0; i < kRowBlocks * kBlocks; ++i) {
     const float (&mine)[4] = logits[i / kBlocks][i % kBlocks];
-    smem.logits[i][threadIdx.x] = {mine[0], mine[1], mine[2], mine[3]};
+    smem.logits[i][thread] = {mine[0], mine[1], mine[2], mine[3]};
   }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kRowBlocks * kBlocks; ++i) {
     float (&sum)[4] = logits[i / kBlocks][i % kBlocks];
-    const auto part = [&](int distance) { return smem.logits[i][threadIdx.x ^ 32 * distance]; };
+    const auto part = [&](int distance) { return smem.logits[i][thread ^ 32 * distance]; };
     const float4 near = part(1);
     sum[0] += near.x, sum[1] += near.y, sum[2] += near.z, sum[3] += near.w;
     if constexpr (kColumnWarps == 4) {
@@ -94,23 +100,15 @@ __device__ inline void sum_over_column_warps(Shared& smem, Logits& logits) {
 }
 
 // Of each 16 columns of an 8-bit V, one block of `out` gets the even ones and the next the odd.
-__device__ inline void multiply_values(const Params& p, const Logits& weights, uint32_t stage,
-                                       Output& out) {
-  const MatrixAddress<ValueTile> address(stage + kValueOffset, lane_index() % 16,
-                                         lane_index() / 16 * 16);
+__device__ inline void multiply_values(const Params& p, const Weights& weights, uint32_t thread,
+                                       uint32_t stage, Output& out) {
+  const MatrixAddress<ValueTile> address(stage + kValueOffset, thread, thread % 16, thread & 16);
 #pragma unroll
   for (int keys = 0; keys < kWarpKeys / 16; ++keys) {
-    uint4 packed[kRowBlocks];
-#pragma unroll
-    for (int rows = 0; rows < kRowBlocks; ++rows) {
-      const float *a = weights[rows][2 * keys], *b = weights[rows][2 * keys + 1];
-      packed[rows] = {pack_pair<kMathType>(a[0], a[1]), pack_pair<kMathType>(a[2], a[3]),
-                      pack_pair<kMathType>(b[0], b[1]), pack_pair<kMathType>(b[2], b[3])};
-    }
     const auto multiply = [&](int block, uint2 values) {
 #pragma unroll
       for (int rows = 0; rows < kRowBlocks; ++rows) {
-        mma_16x8x16<kMathType>(out[rows][block], packed[rows], values);
+        mma_16x8x16<kMathType>(out[rows][block], weights[keys][rows], values);
       }
     };
 #pragma unroll

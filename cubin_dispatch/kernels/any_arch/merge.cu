@@ -1,9 +1,11 @@
 // Merges attention results over disjoint sets of keys, by their LSEs.
 // Bound by memory bandwidth. A few neighbouring lanes take one head of one token.
-// The result may overwrite the first part.
+// The result may overwrite the first part. It must build for sm_80 and for all that came later.
 #include "common/softmax.cuh"
 #include "generated/merge_params.cuh"
+#if __CUDA_ARCH__ >= 900
 #include "ptx/sm90.cuh"
+#endif
 
 namespace merge {
 
@@ -66,7 +68,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     KERNEL_NAME(const __grid_constant__ Params p) {
   const uint32_t row = blockIdx.x * (kThreads / kRowLanes) + threadIdx.x / kRowLanes;
   const int token = row / p.num_heads, head = row % p.num_heads, lane = threadIdx.x % kRowLanes;
+#if __CUDA_ARCH__ >= 900
   wait_for_previous_grid();
+#endif
   const bool is_merged = token < p.num_q_tokens && (!p.token_mask || p.token_mask[token]);
 
   float lse = 0;
