@@ -43,10 +43,12 @@ class _Case(NamedTuple):
     heads: tuple[int, int] = (8, 2)
     page_size: int = 16
     options: Mapping[str, Any] = {}
+    has_rotary_apart: bool = False
 
     def __str__(self) -> str:
         shape = f"d{self.widths[0]} h{self.heads[0]}/{self.heads[1]} page{self.page_size}"
-        return " ".join([self.phase, "/".join(dict.fromkeys(self.dtypes)), shape, *self.options])
+        options = [*self.options, *["apart"] * self.has_rotary_apart]
+        return " ".join([self.phase, "/".join(dict.fromkeys(self.dtypes)), shape, *options])
 
 
 def _cases() -> Iterator[_Case]:
@@ -55,7 +57,11 @@ def _cases() -> Iterator[_Case]:
             yield from (_Case(phase, dtypes, (width, width)) for phase in ("decode", "prefill"))
     for dtype in ("bf16", "fp16"):
         yield _Case("ragged", (dtype, dtype), (192, 128), (4, 4))
-        yield from (_Case("mla", (dtype, dtype), (576, 512), (x, 1), 64) for x in (16, 128))
+    for heads in (16, 128):
+        mla = _Case("mla", widths=(576, 512), heads=(heads, 1), page_size=64)
+        for dtypes in (("bf16", "bf16"), ("fp16", "fp16"), ("bf16", "e4m3")):
+            yield mla._replace(dtypes=dtypes)
+        yield mla._replace(has_rotary_apart=True)
     for phase in ("decode", "prefill"):
         yield _Case(phase, widths=(80, 80), heads=(7, 1), page_size=3)
         for option in ({"window_left": 100}, {"soft_cap": 5.0}, {"alibi": True}):
@@ -92,7 +98,10 @@ def _bind(case: _Case, device: str) -> tuple[Callable[..., object], Expected]:
     options["softmax_scale"] = scale
     paged, q_offsets = (table, int32(kv_lens)), int32([0, *accumulate(q_lens)])
     if case.phase == "mla":
-        return partial(mla_decode, query, keys[:, :, 0], *paged, q_len=1, **options), expected
+        rows: list[Any] = [query, keys[:, :, 0]]
+        if case.has_rotary_apart:
+            rows = [tuple(map(Tensor.contiguous, x.split(case.widths[1], -1))) for x in rows]
+        return partial(mla_decode, rows[0], rows[1], *paged, q_len=1, **options), expected
     if case.phase == "decode":
         return partial(decode, query, (keys, values), *paged, **options), expected
     if case.phase == "prefill":

@@ -7,10 +7,7 @@ from tests.support.worked_examples_suite import *  # noqa: F403
 from tests.support.wrapper_names_suite import *  # noqa: F403
 from tests.support.wrapper_suite import *  # noqa: F403
 
-LIMITS = (
-    "(e4m3|e5m2), but portable-fmha (needs it in|has MLA kernels only for) bf16 or fp16"
-    "|rows whole, and cannot take kpe_cache apart"
-)
+LIMITS = "(e4m3|e5m2), but portable-fmha needs it in bf16 or fp16"
 pytestmark = [pytest.mark.slow, pytest.mark.skip_if_refused(LIMITS)]
 
 

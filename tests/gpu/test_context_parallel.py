@@ -79,6 +79,7 @@ def own_build():
     return Sample({**files, "index.json": json.dumps(index).encode()})
 
 
+@pytest.mark.archs(90)
 def test_two_ranks_on_one_gpu_fill_one_cold_cache_and_merge_their_parts(tmp_path, cache, server):
     build = own_build()
     url = server.publish(build)

@@ -65,6 +65,7 @@ def last_wave(others=(), **fields):
     return step_of([*others, (600, 5000)], heads=32, kv_heads=8, data=NOISE, **fields)
 
 
+@pytest.mark.archs(90)
 def test_only_the_last_wave_is_cut():
     pieces_if_all_were_halved = 2 * 10 * 8 * 2
     assert 0 < pieces_and_groups(last_wave())[0] < pieces_if_all_were_halved

@@ -20,6 +20,19 @@ PORTABLE_SMALL = {
     "portable_bits_d72": replace(
         _MIXED, widths=(72, 72), page_size=3, mask="bits", options={"causal": False}
     ),
+    "portable_e4m3_output": replace(_MIXED, e4m3_output=True),
     "portable_crowd": Spec("decode", [1] * 300, [1 + i % 40 for i in range(300)], kv_heads=2),
-    **{f"portable_mla_h{heads}": replace(_MLA, heads=heads) for heads in (8, 80)},
+    **{
+        f"portable_mla_{DTYPE_NAMES[dtype]}_h{heads}": replace(
+            _MLA, dtypes=(BF16, dtype), heads=heads
+        )
+        for dtype in (BF16, E4M3)
+        for heads in (8, 80)
+    },
+    **{
+        f"portable_mla_apart_h{heads}": replace(
+            _MLA, heads=heads, widths=(320, 256), apart=("query", "cache")
+        )
+        for heads in (8, 80)
+    },
 }

@@ -36,7 +36,11 @@ def attention_of(launches):
 def test_every_gpu_gets_launches_that_it_takes(arch, sm_count, monkeypatch):
     """A dry run also checks shared memory, and refuses what needs sm_90."""
     monkeypatch.setenv(FAMILY, "portable-fmha")
-    questions = [{"phase": "mla", "heads": heads} for heads in (16, 128)] + [
+    questions = [
+        {"phase": "mla", "heads": heads, "kv_dtype": kv_dtype}
+        for heads in (16, 128)
+        for kv_dtype in ("bf16", "e4m3")
+    ] + [
         {"phase": phase, "head_dim": width, "dtype": dtype, "kv_dtype": kv_dtype}
         for phase in ("decode", "prefill", "ragged")
         for width in (64, 96, 256)
@@ -158,9 +162,55 @@ def test_an_option_reaches_the_params_of_every_launch(option, field):
     assert all(getattr(x.params, field) != getattr(plain[0].params, field) for x in changed)
 
 
+@pytest.mark.parametrize(
+    ("options", "has_plain_tiles"),
+    [
+        ({}, True),
+        ({"page_size": 24, "head_dim": 72, "window_left": 500}, True),
+        ({"page_size": 12}, False),
+        ({"head_dim": 64, "page_size": 8}, False),
+        ({"head_dim": 24}, False),
+        ({"pages": 0}, False),
+        ({"soft_cap": 30.0}, False),
+        ({"alibi": True}, False),
+        ({"q_scale": torch.empty(8)}, False),
+    ],
+)
+def test_the_loop_for_plain_tiles_gets_only_what_it_can_take(options, has_plain_tiles):
+    launch = launches_of(prefill_call(400, 100, **options), cubin_dispatch.prefill)[0]
+    assert launch.params.has_plain_tiles == has_plain_tiles
+
+
 def mla_call(dtype=BF16, **options):
     call = native_call(kv_heads=1, head_dim=576, dtype=dtype, q_len=1, **options)
     return {**call, "kv_cache": call["kv_cache"][0][:, :, 0], "softmax_scale": 0.1}
+
+
+def in_parts(call, latent_dim, *names):
+    def parts(rows):
+        return rows[..., :latent_dim].clone(), rows[..., latent_dim:].clone()
+
+    return {**call, **{name: parts(call[name]) for name in names}, "latent_dim": latent_dim}
+
+
+@pytest.mark.parametrize("kv_dtype", [BF16, E4M3])
+@pytest.mark.parametrize("apart", [(), ("query",), ("kv_cache",), ("query", "kv_cache")])
+def test_each_part_of_an_mla_row_is_read_where_it_lies(apart, kv_dtype):
+    call = mla_call(kv_dtype=kv_dtype)
+    call |= {name: call[name][..., :320] for name in ("query", "kv_cache")}
+    call = in_parts(call, 256, *apart)
+    params = launches_of(call, cubin_dispatch.mla_decode)[0].params
+    widths = (256, 64) if apart else (320, 0)
+    assert (params.head_dim_qk, params.rotary_dim, params.head_dim_v) == (*widths, 256)
+    query, cache = (
+        call[name] if name in apart else call[name].split(widths, -1)
+        for name in ("query", "kv_cache")
+    )
+    assert (params.query, params.key) == (query[0].data_ptr(), cache[0].data_ptr())
+    if apart:
+        assert (params.q_rotary, params.value) == (query[1].data_ptr(), cache[1].data_ptr())
+        assert (params.q_rotary_token_stride, params.q_rotary_head_stride) == query[1].stride()[:2]
+        assert params.v_token_bytes == cache[1].stride(1) * kv_dtype.itemsize
 
 
 @pytest.mark.parametrize(
@@ -173,8 +223,14 @@ def mla_call(dtype=BF16, **options):
         ("decode", native_call(soft_cap=1e5), "soft_cap"),
         ("decode", native_call(query=torch.empty(4, 8, 129, dtype=BF16)[..., :128]), "even"),
         ("mla_decode", mla_call(top_k=5), "sparse MLA.*top_k"),
-        ("mla_decode", mla_call(E4M3), "MLA kernels only for bf16 or fp16"),
-        ("mla_decode", mla_call() | {"query": mla_call()["query"].split(512, -1)}, "rows whole"),
+        ("mla_decode", mla_call(E4M3), "query is e4m3"),
+        (
+            "mla_decode",
+            mla_call() | {"kv_cache": torch.empty(9, 16, 656, dtype=E4M3)},
+            "fp8_ds_mla",
+        ),
+        ("mla_decode", in_parts(mla_call(), 448, "query"), r"query\[1\] has 128 columns"),
+        ("mla_decode", in_parts(mla_call(), 448, "kv_cache"), r"kv_cache\[1\] has 128 columns"),
     ],
 )
 def test_anything_else_is_refused_by_name(function, call, words):
