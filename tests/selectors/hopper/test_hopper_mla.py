@@ -361,22 +361,17 @@ def test_parts_of_a_cache_that_only_seem_to_adjoin_are_read_apart():
 
 
 @pytest.mark.usefixtures("trtllm_bundle")
-@pytest.mark.parametrize(
-    ("changes", "complaint"),
-    [
-        ({"query": pair(6, 16)}, r"query\[1\]"),
-        ({"kv_cache": pair(9, 64)}, r"kv_cache\[1\]"),
-        ({"kv_cache": SCALED_ROWS}, "fp8_ds_mla"),
-    ],
-)
-def test_blackwell_refuses_what_only_hopper_takes(changes, complaint):
-    with dry_run("sm_100"), pytest.raises(UnsupportedProblemError, match=complaint):
-        mla_decode(**native_call(**changes))
+def test_blackwell_refuses_what_only_hopper_takes():
+    with dry_run("sm_100"), pytest.raises(UnsupportedProblemError, match="fp8_ds_mla"):
+        mla_decode(**native_call(kv_cache=SCALED_ROWS))
 
 
 @pytest.mark.usefixtures("trtllm_bundle")
-@pytest.mark.parametrize("changes", [{"causal": False}, {"draft_mask": TREE}])
-def test_on_blackwell_the_portable_family_takes_other_drafts(changes):
+@pytest.mark.parametrize(
+    "changes",
+    [{"causal": False}, {"draft_mask": TREE}, {"query": pair(6, 16)}, {"kv_cache": pair(9, 64)}],
+)
+def test_on_blackwell_the_portable_family_takes_other_drafts_and_rows_in_parts(changes):
     with dry_run("sm_100") as launches:
         mla_decode(**native_call(**changes))
     assert launches[-1].file.endswith("_sm_100f.cubin")
