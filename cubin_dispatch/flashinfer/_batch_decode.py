@@ -151,7 +151,8 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         planned = planned._replace(batch_size=batch_size)
         lens = last_page_len if seq_lens is None else seq_lens
         is_on_gpu = indptr.is_cuda or getattr(lens, "is_cuda", False)
-        if is_on_gpu and non_blocking is True and block_tables is None and not any(planned.needs):
+        needs_host = planned.needs.dense_page_table or planned.needs.max_kv_len
+        if is_on_gpu and non_blocking is True and block_tables is None and not needs_host:
             lens = lens_on_device(
                 self._signature.argument_name, pages, page_size, batch_size, self.device
             )

@@ -32,6 +32,7 @@ class Needs(NamedTuple):
     max_kv_len: bool = False  # without it, kernels are chosen for all that the table can hold
     plain_mla: bool = False  # causal, with a query of the cache's dtype
     whole_mla_query: bool = False  # rather than its latent and its rotary part
+    unrounded_mla_query: bool = False  # of 16 bits, even over an 8-bit cache, unless `plain_mla`
 
 
 class Family(NamedTuple):
@@ -60,7 +61,7 @@ FAMILIES = [
         "portable-fmha",
         (80, 86, 87, 89, 100, 103, 120, 121),
         "cubin_dispatch.selectors._portable",
-        Needs(whole_mla_query=True),
+        Needs(unrounded_mla_query=True),
         test_archs=(90,),
     ),
 ]

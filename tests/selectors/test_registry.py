@@ -38,7 +38,7 @@ def test_a_refusal_passes_the_call_to_the_next_family(put_first):
 @pytest.mark.parametrize("arch", [90, 100])
 def test_a_chosen_family_alone_says_what_callers_provide(monkeypatch, arch):
     monkeypatch.setenv("CUBIN_DISPATCH_FAMILY", "portable-fmha")
-    assert _registry.needs_of.__wrapped__(arch) == Needs(whole_mla_query=True)
+    assert _registry.needs_of.__wrapped__(arch) == Needs(unrounded_mla_query=True)
 
 
 def test_if_all_refuse_the_error_gives_each_ones_reason(put_first):

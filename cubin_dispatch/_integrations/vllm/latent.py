@@ -45,6 +45,7 @@ class LatentImpl:
         config = get_current_vllm_config()
         may_round = _may_round_query(config.model_config.dtype, self.kv_cache_dtype)
         gains = self.num_heads * self.dcp_world_size > _MOST_WIDENED_HEADS
+        gains = gains and not self._needs.unrounded_mla_query
         self.supports_quant_query_input = may_round and (gains or self._needs.plain_mla)
         # One flag should choose both kernels. The layer reads this just after it has made us.
         chosen = config.attention_config

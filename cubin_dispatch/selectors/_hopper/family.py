@@ -41,7 +41,7 @@ class Hopper:
                     "This hopper-fmha bundle has no kernel that writes a cache. Use the bundle "
                     "that came with this release."
                 )
-            return write_cache.select(problem, device, kernel)
+            return write_cache.select(problem, kernel, pdl=problem.pdl)
         if isinstance(problem, MergeProblem):
             from cubin_dispatch.selectors._own import merge
 

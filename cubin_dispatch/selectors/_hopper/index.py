@@ -8,15 +8,11 @@ from cubin_dispatch._core.launch import Kernel
 from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
 from cubin_dispatch.selectors._hopper.abi import KEY
 from cubin_dispatch.selectors._own.abi import DYNAMIC_PAGE, Mask
+from cubin_dispatch.selectors._own.checks import head_dim_step as head_dim_step
 
 HEAD_DIM_STEP = 16  # of the kernels' own widths
 WIDEST_WHOLE_HEAD = 256  # kernels divide the columns of wider ones among warps or CTAs
 _SHAPE = ("head_dim_by_16", "value_dim_by_16", "tile_q_by_8", "tile_kv_by_16")
-
-
-def head_dim_step(kv_dtype: DType) -> int:
-    """A row is a whole number of 16-byte copies."""
-    return 16 // kv_dtype.itemsize
 
 
 def splits_columns(kernel: Kernel) -> bool:

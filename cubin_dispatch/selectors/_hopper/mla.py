@@ -29,6 +29,7 @@ from cubin_dispatch.selectors._hopper.operands import (
     check_features,
     check_layouts,
 )
+from cubin_dispatch.selectors._own.checks import check_mla_table
 from cubin_dispatch.selectors._own.fields import (
     addresses,
     attention_fields,
@@ -164,11 +165,7 @@ def _cache_fields(problem: AttentionProblem, kind: MlaKind) -> dict[str, FieldVa
 
 
 def _dense_fields(problem: AttentionProblem, table: Operand) -> dict[str, FieldValue]:
-    if table.shape[1] != 1:
-        raise UnsupportedProblemError(
-            f"{table.name} has separate rows for K and V, but sm_90 MLA kernels read V from K's "
-            "pages. Pass one row a request, with uses_shared_paged_kv_idx=True."
-        )
+    check_mla_table(table, "sm_90 MLA kernels")
     fields = addresses(problem, "draft_mask", "page_offsets")
     if problem.draft_mask is not None:
         fields["draft_mask_token_stride"] = problem.draft_mask.strides[0]

@@ -59,7 +59,7 @@ class Blackwell:
 
     def select(self, problem: Problem, device: Device) -> Selection:
         if isinstance(problem, WriteProblem):
-            return write_cache.select(problem, device, self._companions["write_cache"])
+            return write_cache.select(problem, self._companions["write_cache"], pdl=problem.pdl)
         if isinstance(problem, MergeProblem):
             raise UnsupportedProblemError(
                 f"Merging {problem.first.name} has kernels only for sm_90, and this GPU is "

@@ -32,7 +32,7 @@ def test_logprobs_are_right_and_a_wrong_scale_would_show(name, model_of):
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_100"], indirect=True)
-@pytest.mark.parametrize("name", ["gpt-oss", "fp8-cache", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["gpt-oss", "fp8-cache", "deepseek-v3", "fp8-mla"])
 def test_other_gpus_take_every_call_of_a_model_that_they_accept(name, arch, model_of):
     check(CASES[name], model_of)
 
