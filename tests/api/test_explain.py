@@ -91,7 +91,12 @@ def test_mla_may_be_non_causal():
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
 @pytest.mark.parametrize(
-    "model", [{"model_type": "bloom", "n_embed": 512}, {"model_type": "falcon", "alibi": True}]
+    "model",
+    [
+        {"model_type": "bloom", "n_embed": 512},
+        {"model_type": "falcon", "alibi": True},
+        {"model_type": "mpt", "attn_config": {"alibi": True, "attn_impl": "triton"}},
+    ],
 )
 def test_a_models_alibi_reaches_its_launches(config, arch, model):
     biased, plain = (explain(arch, config=config(model), alibi=x) for x in (None, False))
@@ -140,6 +145,10 @@ def test_a_new_family_is_read_by_the_usual_keys_with_a_warning(config, caplog):
         ({"model_type": "new_vl", "text_config": LLAMA}, '"head_dim"'),
         ({"model_type": "deepseek_v3", "layer_types": ["sliding_attention"]}, "sliding_attention"),
         ({"model_type": "deepseek_v4"}, "compressed sparse attention"),
+        ({"model_type": "mpt", "attn_config": {"prefix_lm": True}}, '"prefix_lm": true'),
+        ({"model_type": "mpt", "attn_config": {"alibi": False}}, '"alibi": false'),
+        ({"model_type": "mpt", "attn_config": {"attn_type": "multiquery_attention"}}, "multiquery"),
+        ({"model_type": "mpt", "attn_config": {"sliding_window_size": 512}}, "sliding_window_size"),
         ({"model_type": "llama", "is_causal": False}, "is_causal"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
     ],
@@ -178,7 +187,7 @@ KEYS = st.sampled_from([
     "attention_other_setting", "global_head_dim", "aliases", "local_attention", "alibi", "0",
 ])  # fmt: skip
 TYPES = st.sampled_from(
-    ["gemma4", "falcon", "deepseek_v32", "laguna", "step3p5", "dbrx", "modernbert", None, 1]
+    ["gemma4", "falcon", "deepseek_v32", "laguna", "step3p5", "dbrx", "mpt", "modernbert", None, 1]
 )
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 1, 64, -1, 1.5, "", "full_attention", "sliding_attention"]),

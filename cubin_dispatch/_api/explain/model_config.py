@@ -40,6 +40,14 @@ _UNDERSTOOD = re.compile(
     r"|kv_lora_rank|index_(topk|n_heads)|(mlp_)?layer_types|layers_block_type|per_layer_config"
     r"|(use_|_)?sliding_window(_pattern)?|max_window_layers|(mamba|ssm|linear)_.*|.*lm_head.*"
 )
+# transformers' MPT attends like this whatever `attn_config` says, but a checkpoint's code obeys it.
+_MPT_ATTENTION = {
+    "attn_type": "multihead_attention",
+    "alibi": True,
+    "prefix_lm": False,
+    "sliding_window_size": -1,
+    "attn_logit_softcapping": None,
+}
 _USE_FLAGS = "Describe its layers with explain's other options instead."
 
 
@@ -111,8 +119,19 @@ def _open(path: Path) -> _Config:
     if defaults is None:
         _check_unknown_family(config, name, is_nested=bool(nested))
         return config
+    if name == "mpt":
+        config = _without_mpt_attention(config)
     aliases = defaults.get("aliases", {})
     return _Config(path, defaults | {aliases.get(k, k): v for k, v in config.fields.items()})
+
+
+def _without_mpt_attention(config: _Config) -> _Config:
+    """Drops `attn_config`, which is refused unless it describes the usual attention."""
+    given = config.get("attn_config", dict) or {}
+    for key, usual in _MPT_ATTENTION.items():
+        if given.get(key, usual) != usual:
+            raise config.refusal(f'"{key}": {json.dumps(given[key])} in "attn_config"')
+    return config.but({"attn_config": None})
 
 
 def _check_unknown_family(config: _Config, name: str | None, *, is_nested: bool) -> None:

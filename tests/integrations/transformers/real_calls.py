@@ -25,6 +25,7 @@ class Call(NamedTuple):
     mla_cache_width: int | None = None
     causal: bool = True
     window_right: int | None = None
+    alibi: bool = False
 
 
 def _mask(batch_size, q_length, kv_length, local_size=None, **_):
@@ -42,10 +43,13 @@ def _model_class(config):
 
 def _read_off(model):
     """For the old classes whose attention cannot be replaced."""
+    alibi = getattr(model, "use_alibi", any(name.endswith("alibi_tensor") for name in dir(model)))
     for layer in model.modules():
         if type(layer).__name__.endswith("Attention"):
-            heads = getattr(layer, "num_heads", None) or layer.num_attention_heads
-            yield Call(heads, getattr(layer, "num_kv_heads", heads), *2 * [layer.head_dim])
+            names = ("num_heads", "num_attention_heads", "n_heads")
+            heads = next(getattr(layer, name) for name in names if hasattr(layer, name))
+            kv_heads = getattr(layer, "num_kv_heads", heads)
+            yield Call(heads, kv_heads, layer.head_dim, layer.head_dim, alibi=alibi)
 
 
 def calls_of(config):

@@ -100,6 +100,7 @@ def read(tmp_path):
                 width,
                 bool(width) or not x.non_causal,  # MLA's other call is an engine's own
                 x.window_right,
+                x.alibi,
             )
             for x in questions
             if x.phase != "mla"
@@ -157,6 +158,9 @@ TWO_KINDS = ["sliding_attention", "full_attention"] * 3
         ),
         ("falcon", {"n_embed": 2048, "num_attention_heads": 32}),
         ("bloom", {"n_embed": 1024, "num_attention_heads": 16}),
+        ("falcon", {"alibi": True}),
+        ("mpt", {"d_model": 7168, "n_heads": 64, "attn_config": {"alibi": True, "clip_qkv": 6.0}}),
+        ("mpt", {"hidden_size": 4096, "num_attention_heads": 32}),
         ("gpt_bigcode", {"multi_query": False}),
         ("gemma4_text", {"global_head_dim": 384, "num_global_key_value_heads": 2}),
         ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
