@@ -6,10 +6,9 @@ import torch
 
 from cubin_dispatch._api.explain.question import ROPE_DIM, SCALED_ROWS, Question
 from cubin_dispatch._core.errors import InvalidArgumentError
-from cubin_dispatch._core.problem import DType
+from cubin_dispatch._core.problem import SCALED_ROW_BYTES, DType
 from cubin_dispatch._ops.block_scales import NVFP4_BLOCK, out_scales_shape
 from cubin_dispatch._ops.checks import TORCH_DTYPES
-from cubin_dispatch._ops.mla import SCALED_ROW_BYTES
 from cubin_dispatch._ops.registry import OPERATIONS
 from cubin_dispatch._ops.signature import Signature
 from cubin_dispatch._torch.entry import run

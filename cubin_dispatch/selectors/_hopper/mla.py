@@ -10,6 +10,7 @@ from cubin_dispatch._core.launch import (
     LaunchSpec,
     Selection,
     TensorMap,
+    tensor_map_dtype,
 )
 from cubin_dispatch._core.problem import AttentionProblem, Device, DType, Operand, Phase
 from cubin_dispatch._core.sizes import larger, smaller
@@ -31,6 +32,7 @@ from cubin_dispatch.selectors._hopper.operands import (
 )
 from cubin_dispatch.selectors._own.checks import check_mla_table
 from cubin_dispatch.selectors._own.fields import (
+    COPY_BYTES,
     addresses,
     attention_fields,
     kv_capacity,
@@ -46,7 +48,6 @@ PANEL_COLUMNS = ROTARY_DIM
 MAX_RANKS = 160  # a merger holds a row of each in shared memory
 
 _ATOM_ROWS = 8
-_COPY_BYTES = 16
 _LINE_BYTES = 128
 _FLAG_BYTES = _SUMMARY_BYTES = 8
 _MAX_UNITS = 1 << 30
@@ -66,10 +67,10 @@ def _check_rows(problem: AttentionProblem) -> None:
             "Pass such a tensor, or none."
         )
     for rows in filter(None, (problem.query, problem.query_rotary, problem.out)):
-        if any(stride % _COPY_BYTES for stride in rows.stride_bytes[:-1]):
+        if any(stride % COPY_BYTES for stride in rows.stride_bytes[:-1]):
             raise UnsupportedProblemError(
                 f"{rows.name} has token and head strides of {rows.stride_bytes[:-1]} bytes, but "
-                f"sm_90 MLA kernels need multiples of {_COPY_BYTES}. Pass a contiguous tensor."
+                f"sm_90 MLA kernels need multiples of {COPY_BYTES}. Pass a contiguous tensor."
             )
     check_layouts(problem)
     if (rotary := problem.key_rotary) is not None:
@@ -81,11 +82,11 @@ def _panel_map(
 ) -> TensorMap:
     """The innermost axis is a panel's columns, and is left out of the arguments."""
     return TensorMap(
-        address=Address.of(operand, _COPY_BYTES),
-        dtype={DType.BF16: "BFLOAT16", DType.FP16: "FLOAT16"}.get(operand.dtype, "UINT8"),
+        address=Address.of(operand, COPY_BYTES),
+        dtype=tensor_map_dtype(operand.dtype),
         dims=(PANEL_COLUMNS, *dims),
         strides=tuple(
-            stride if size != 1 else _COPY_BYTES for size, stride in zip(dims, strides, strict=True)
+            stride if size != 1 else COPY_BYTES for size, stride in zip(dims, strides, strict=True)
         ),
         box=(PANEL_COLUMNS, *box),
         swizzle=f"{PANEL_COLUMNS * operand.dtype.itemsize}B",
@@ -135,10 +136,10 @@ def _query_fields(problem: AttentionProblem, kind: MlaKind, rows: int) -> dict[s
     query, rotary = problem.query, problem.query_rotary
     fields: dict[str, FieldValue]
     if kind.widens:
-        fields = {"q_dtype": query.dtype, "query": Address.of(query, _COPY_BYTES)}
+        fields = {"q_dtype": query.dtype, "query": Address.of(query, COPY_BYTES)}
         fields["q_token_bytes"], fields["q_head_bytes"], _ = query.stride_bytes
         if (rotary := _rotary_part(query, rotary, kind.latent_dim)) is not None:
-            fields["q_rotary"] = Address.of(rotary, _COPY_BYTES)
+            fields["q_rotary"] = Address.of(rotary, COPY_BYTES)
             fields["q_rotary_token_bytes"], fields["q_rotary_head_bytes"], _ = rotary.stride_bytes
         return fields
     spans_tokens = problem.group_size % BOX_ROWS != 0 and rows > problem.group_size
@@ -158,7 +159,7 @@ def _cache_fields(problem: AttentionProblem, kind: MlaKind) -> dict[str, FieldVa
     if (rotary := _rotary_part(pool, problem.key_rotary, kind.latent_dim)) is None:
         return {}
     return {
-        "k_rotary": Address.of(rotary, _COPY_BYTES),
+        "k_rotary": Address.of(rotary, COPY_BYTES),
         "k_rotary_page_bytes": rotary.stride_bytes[0],
         "k_rotary_token_bytes": rotary.stride_bytes[2],
     }
@@ -273,7 +274,7 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
         **key_fields,
         **_cache_fields(problem, kind),
         **_query_fields(problem, kind, query_rows),
-        "out": Address.of(problem.out, _COPY_BYTES),
+        "out": Address.of(problem.out, COPY_BYTES),
         "record_bytes": record_bytes,
         "prefetch_tiles": _PREFETCH_TILES if problem.pdl else 0,
         "merge_cost": _MERGE_TILES,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import Kernel
-from cubin_dispatch._core.problem import AttentionProblem, DType, Phase
+from cubin_dispatch._core.problem import SCALED_ROW_BYTES, AttentionProblem, DType, Phase
 from cubin_dispatch.selectors._hopper.abi import KEY
 from cubin_dispatch.selectors._hopper.index import HopperIndex
 from cubin_dispatch.selectors._hopper.operands import fits_tensor_map
@@ -15,7 +15,6 @@ BOX_ROWS = THIN_ROWS = 16
 LATENT_DIMS = (256, 512)
 DTYPES = (DType.BF16, DType.FP16, DType.E4M3)
 ONLY_SPARSE_DTYPES = (DType.BF16, DType.E4M3)
-_SCALED_ROW_BYTES = 656
 
 
 class MlaKind(NamedTuple):
@@ -32,7 +31,7 @@ class MlaKind(NamedTuple):
 
     def key(self, phase: Phase = Phase.MLA) -> int:
         """Of the kernel that attends or, with Phase.MERGE, the one that merges its chunks."""
-        width = _SCALED_ROW_BYTES if self.has_scales else self.latent_dim + ROTARY_DIM
+        width = SCALED_ROW_BYTES if self.has_scales else self.latent_dim + ROTARY_DIM
         return KEY.pack(
             phase=phase,
             mask=Mask.LISTED if self.only_sparse else Mask.CUSTOM if self.gathers else Mask.CAUSAL,
