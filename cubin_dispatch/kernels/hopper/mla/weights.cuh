@@ -9,6 +9,11 @@ struct Softmax {
   float reference[2] = {kLowestLogit, kLowestLogit};
   float sum[2] = {};  // over this thread's keys alone
 
+  // Then the logits are scaled and rounded first, as the reference was: see kLargeLogit.
+  __device__ bool is_large() const {
+    return fmaxf(fabsf(reference[0]), fabsf(reference[1])) >= kLargeLogit;
+  }
+
   // Turns logits into weights, and leaves in `by` the factor for the earlier ones.
   __device__ void update(Logits& logits, float scale_log2, Rescale& by) {
     float top[2];
@@ -24,12 +29,18 @@ struct Softmax {
       top[row] = __fmul_rn(fmaxf(even, odd), scale_log2);
     }
     const float excess = fmaxf(top[0] - reference[0], top[1] - reference[1]);
-    if (__any_sync(kAllLanes, excess > kHeadroomLog2)) {
+    float late_scale = scale_log2;
+    if (__any_sync(kAllLanes, excess > kHeadroomLog2 || is_large())) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float highest = max_over_row(fmaxf(top[row], reference[row]));
         exponent[row] = raise_reference(reference[row], highest);
         sum[row] *= __uint_as_float(exponent[row] << 23);
+      }
+      if (is_large()) {
+#pragma unroll
+        for (float& logit : logits) logit = __fmul_rn(logit, scale_log2);
+        late_scale = 1;
       }
     }
     if (lane_index() % 4 == 0) {
@@ -38,8 +49,7 @@ struct Softmax {
     }
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) {
-      // The product is rounded, as the reference was: see kLargeLogit.
-      logits[i] = fast_exp2(__fmul_rn(logits[i], scale_log2) - reference[row_of(i)]);
+      logits[i] = fast_exp2(fmaf(logits[i], late_scale, -reference[row_of(i)]));
       sum[row_of(i)] += logits[i];
     }
   }
