@@ -56,13 +56,14 @@ def test_several_query_tokens_are_causal(heads, q_len, dtype):
         ([40_000], 16),
         ([20_000], 128),
         ([2000] * 30, 128),
+        ([1500] * 40, 16),
         ([300] * 64, 128),
         ([130] * 400, 16),
         ([9000, *range(0, 1200, 9), 7000], 64),
         ([0, 1, 70] * 700 + [30_000], 2),
         ([0, 1, 70] * 300, 128),
     ],
-    ids=["one", "one-wide", "halved", "whole", "several-whole", "packed", "thousands", "tiny"],
+    ids=["one", "one-wide", "halved", "thirds", "whole", "several", "packed", "thousands", "tiny"],
 )
 def test_every_way_of_dividing_the_batch(lens, heads, dtype):
     case = MlaCase(lens, heads=heads, dtype=dtype)

@@ -61,6 +61,23 @@ def test_replays_follow_the_lengths_and_rows_without_keys_give_zero(heads, spars
         assert lse[case.kv_lens == 0].isneginf().all()
 
 
+@pytest.mark.archs(90)
+@pytest.mark.parametrize("dtype", [BF16, E4M3])
+@pytest.mark.parametrize("heads", [5, 16, 72, 128])
+def test_replays_may_change_which_cta_merges_a_request(heads, dtype):
+    """The last rank merges up to four segments, and the second layer more. They share flags."""
+    case = MlaCase([4000] * 8, heads=heads, dtype=dtype)
+    out, lse = case.poisoned(BF16)
+    graph = captured(lambda: case.through_trtllm(out=out[:, None], lse=lse))
+    even = [[64 * tiles - 3] * 8 for tiles in (5, 4, 6, 2, 3, 5)]
+    for case.lens in (*even, [4000, 130, 200, 0, 260, 330, 70, 400], *even):
+        case.kv_lens.copy_(int32(case.lens, "cuda"))
+        out.fill_(math.nan)
+        lse.fill_(math.nan)
+        graph.replay()
+        case.compare(out, lse)
+
+
 @dense_and_sparse
 @pytest.mark.parametrize(("dtype", "filler"), [(BF16, "nan"), (BF16, "inf"), (E4M3, "nan")])
 def test_unused_memory_changes_nothing(dtype, filler, sparse):

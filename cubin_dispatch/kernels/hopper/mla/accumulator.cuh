@@ -1,5 +1,6 @@
 // An accumulator warpgroup: multiplies each tile's weights into half of the output columns.
 #pragma once
+#include "hopper/mla/few_segments.cuh"
 #include "hopper/mla/loader.cuh"
 #include "hopper/mla/values.cuh"
 #include "hopper/mla/values_fp8.cuh"
@@ -45,7 +46,7 @@ __device__ inline void run_accumulator(const Params& p, Shared& smem, int half) 
   StageCursor ring(smem);
   for (uint32_t number = 0;; ++number) {
     const Segment& segment = smem.wait_for_segment(number);
-    if (uniform(segment.request.index) < 0) return;
+    if (uniform(segment.request.index) < 0) break;
     if (!kWidens) barrier_wait(ring.scored(half), ring.lap_parity);  // the query has been taken
 
     // Where the query has a stage, the last tile's is kept, for the output to pass through.
@@ -66,11 +67,11 @@ __device__ inline void run_accumulator(const Params& p, Shared& smem, int half) 
     });
     if (!kFixedChunks && uniform(segment.is_split())) {
       sync_threads<kAmongAccumulators, 2 * kGroupThreads>();
-      const SegmentRecords records(p, segment);
-      if (threadIdx.x < records.num_mergers()) records.publish(threadIdx.x);
+      SegmentRecords(p, segment).publish();
     }
     ending.release_and_advance();
   }
+  if (!kFixedChunks) merge_few_segments(p, smem.remainder.segment());
 }
 
 }  // namespace mla

@@ -135,6 +135,22 @@ struct Segment {
   __device__ int end_key() const { return min(request.kv_len, end_tile * kTileKeys); }
 };
 
+// What a merge must know of a request that an earlier rank began, and that this one ends.
+struct Remainder {
+  int q_start, q_len;  // no rows if there is no such request
+  int first_rank;
+
+  // Only a rank's first segment can be one.
+  __device__ static Remainder of(const Segment& first) {
+    const bool exists = first.is_split() && first.last_rank == blockIdx.y;
+    return {first.request.q_start, exists ? first.request.q_len : 0, first.first_rank};
+  }
+
+  __device__ Segment segment() const {
+    return {{0, q_start, q_len, 0, 0}, 0, 0, first_rank, static_cast<int>(blockIdx.y)};
+  }
+};
+
 // By which each row's output so far must be multiplied: powers of two, as a float's exponent bits.
 struct alignas(2) Rescale {
   static constexpr uint32_t kOne = 127;
@@ -180,6 +196,7 @@ struct Shared {
   Rescale rescales[kStages];
   float final_factors[kTileRows];  // under ending_barriers, from the scorer to the accumulators
   Segment segments[kQueuedSegments];
+  Remainder remainder;
   Progress progress;
   uint64_t gathered_keys[kStages];  // a bit for each key that exists
   RingBarriers<kStages> halves[2];

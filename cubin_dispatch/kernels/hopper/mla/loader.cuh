@@ -1,7 +1,8 @@
-// Keeps one half of the ring full: each segment's query, then its tiles.
+// Keeps the ring full: each segment's query, then its tiles.
 //
 // There are no registers for a warpgroup that only loads, so each accumulator refills the half
-// that it has just used. It is idle then, until the next tile's weights arrive.
+// that it has just used. It is idle then, until the next tile's weights arrive. Where DRAM is the
+// limit, the second refills both halves: DRAM is faster when whole rows are asked for at once.
 #pragma once
 #include "common/page_table.cuh"
 #include "hopper/mla/copies.cuh"
@@ -18,9 +19,7 @@ __device__ inline int read_entry(const Params& p, int table_row, int key) {
 
 // Runs on one warp while the previous grid drains and DRAM would otherwise idle. What it reads may
 // be stale, which costs only a wasted prefetch.
-__device__ inline void warm_l2(const Params& p) {
-  Segment segment;
-  if (!Schedule(p).next(segment)) return;
+__device__ inline void warm_l2(const Params& p, const Segment& segment) {
   const int lane = lane_index(), key = segment.first_tile * kTileKeys + lane * kWarpRows;
   if (!kWidens && lane * kWarpRows < live_rows(p, segment.request)) {
     tma_prefetch_to_l2(p.q_map, query_box(p, segment.request, lane));
@@ -40,6 +39,7 @@ class Loader {
 
   // Fills the stage that `ring` points to, which must be free. `lap_parity` is that of the new lap.
   __device__ void load_next(const StageCursor& ring, uint32_t lap_parity) {
+    if (half == 0 && loads_whole_rows()) return;
     if (tiles_left == 0) {
       const Segment& segment = ring.smem.wait_for_segment(segments_begun);
       table_row = uniform(segment.request.index);
@@ -51,9 +51,11 @@ class Loader {
       end_key = uniform(segment.end_key());
       read_ahead();
       tiles_begun = 0;
+      if (!kWidens && loads_whole_rows()) copy_query(p, segment.request, ring, 0, warp);
       if (!kWidens) return copy_query(p, segment.request, ring, half, warp);
     }
-    if (gridDim.x == 1 && tiles_begun >= kTilesInFlight) wait_for_earlier_tile(ring, lap_parity);
+    const int unpaced_tiles = segments_begun == 1 ? kFirstBurst : tiles_in_flight();
+    if (gridDim.x == 1 && tiles_begun >= unpaced_tiles) wait_for_earlier_tile(ring, lap_parity);
     if constexpr (kOnlySparse) {
       const uint32_t page = entry >> p.tokens_per_page_log2;
       check_page(ring.smem, entry != kPadding, page);
@@ -64,8 +66,10 @@ class Loader {
       check_page(ring.smem, is_sparse(p) ? entry != kPadding : number < end_key, page);
       copy_rows(p, page < p.num_pages, page, slot_number(p, number), ring, half, warp);
     } else {
-      check_page(ring.smem, key < end_key, entry);
-      copy_paged_keys(p, key < end_key, entry, key, ring, half, warp);
+      const int page = uniform(entry);
+      check_page(ring.smem, key < end_key, page);
+      if (loads_whole_rows()) copy_paged_keys(p, key < end_key, page, key, ring, 0, warp);
+      copy_paged_keys(p, key < end_key, page, key, ring, half, warp);
     }
     --tiles_left;
     key += kTileKeys;
@@ -75,9 +79,7 @@ class Loader {
 
  private:
   static constexpr int kPadding = -1;
-  // With one row tile DRAM is the limit, and about 40 KB on their way to each SM saturate it.
-  // Longer queues are served unevenly: the last SM then finishes up to 10% later.
-  static constexpr int kTilesInFlight = sizeof(Stage) < (32 << 10) ? 2 : 1;
+  static constexpr int kFirstBurst = 3;  // reaches past what warm_l2 has fetched, so DRAM starts
 
   const Params& p;
   const int half, warp;
@@ -86,7 +88,23 @@ class Loader {
   int key, end_key;  // this warp's first key of the next tile, and the end of the segment's keys
   int entry;
 
-  __device__ int key_of_lane() const { return key + (kGathers ? lane_index() % kWarpRows : 0); }
+  // With more rows, or 64 over an 8-bit cache, the products are the limit.
+  __device__ static bool loads_whole_rows() {
+    return !kGathers && (kIsThin || !kIsFp8) && gridDim.x == 1;
+  }
+
+  // With one row tile, about 50 KB on their way to each SM saturate DRAM. Longer queues are served
+  // unevenly: the last SM then finishes up to 10% later. Warps that differ make half a tile.
+  __device__ int tiles_in_flight() const {
+    if (sizeof(Stage) < (32 << 10)) return 2;
+    return kIsThin && !kGathers ? 1 + warp % 2 : 1;
+  }
+
+  // Lanes differ even where they share a page, or the compiler would wait for the entry at once, to
+  // keep it in a uniform register. Only with 64 widened rows is that wait a gain, of 2%.
+  __device__ int key_of_lane() const {
+    return key + (kGathers || kIsThin || !kWidens ? lane_index() % kWarpRows : 0);
+  }
 
   // Entries beyond the length may hold anything.
   __device__ void read_ahead() {
@@ -100,8 +118,8 @@ class Loader {
   }
 
   __device__ void wait_for_earlier_tile(const StageCursor& ring, uint32_t lap_parity) const {
-    const bool wraps = ring.slot < kTilesInFlight;
-    const int slot = ring.slot - kTilesInFlight + (wraps ? kStages : 0);
+    const bool wraps = ring.slot < tiles_in_flight();
+    const int slot = ring.slot - tiles_in_flight() + (wraps ? kStages : 0);
     barrier_wait(ring.smem.halves[half].full[slot], lap_parity ^ wraps);
   }
 };

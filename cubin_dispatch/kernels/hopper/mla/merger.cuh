@@ -1,6 +1,6 @@
-// A CTA of the grid's second layer: merges its patch of a request that was split.
+// A CTA of the grid's second layer: merges its patch of a request that has many segments.
 //
-// It waits only for CTAs of the first layer, which wait for no other cluster. Assuming that the
+// It waits only for CTAs of the first layer, which wait only for earlier ones. Assuming that the
 // GPU starts them earlier, the wait ends even when the grid is not resident all at once; where
 // that fails, it traps.
 #pragma once
@@ -80,7 +80,6 @@ __device__ inline void weigh_segments(const Params& p, const Segment& segment, c
       smem.weights[half][row * num_segments + mine] = weights[i] * factor * summaries[i].unit(half);
     }
   }
-  if (first == 0) smem.destination[row] = output_row(p, segment.request, patch.first_row + row);
 }
 
 // A thread sums one chunk, or with few chunks, some segments of one. The order is fixed, so that
@@ -117,7 +116,7 @@ __device__ inline void run_merger(const Params& p, MergerShared& smem) {
   if (!Schedule(p).next(segment)) return;
   const SegmentRecords records(p, segment);
   const int merger = blockIdx.y - segment.first_rank - 1;
-  if (merger < 0 || merger >= records.num_mergers()) return;
+  if (records.are_few() || merger < 0 || merger >= records.num_mergers()) return;
   const Patch patch(records, live_rows(p, segment.request), merger);
   if (threadIdx.x == 0) {
     barrier_init(smem.landed, records.num_segments());
@@ -137,6 +136,10 @@ __device__ inline void run_merger(const Params& p, MergerShared& smem) {
                      16 * patch.chunks(), smem.landed);
   }
   __syncthreads();
+  // The last warps, which seldom have a row to weigh.
+  if (const int row = kThreads - 1 - threadIdx.x; row < patch.rows) {
+    smem.destination[row] = output_row(p, segment.request, patch.first_row + row);
+  }
   weigh_segments(p, segment, patch, smem);
   __syncthreads();
   barrier_wait(smem.landed, 0);

@@ -1,7 +1,7 @@
 // How the segments of a split request reach the mergers, through scratch memory.
 //
 // A rank has a segment in at most two split requests: one that began at an earlier rank, and one
-// that it begins. The merger of a rank works on the first kind. As in ready_flag.cuh there is no
+// that it begins. A rank, or its merger, merges the first kind. As in ready_flag.cuh there is no
 // counter to trust, so each writer leaves each of its readers a flag, which the reader clears.
 #pragma once
 #include "common/ready_flag.cuh"
@@ -27,6 +27,8 @@ struct alignas(8) RowSummary {
   __device__ float unit(int half) const { return __uint_as_float(uint32_t{units[half]} << 16); }
 };
 
+constexpr int kFewSegments = 4;  // whose parts of a row fit in the registers of 16 lanes
+
 // Scratch has records of record_bytes, two for each rank but the first and the last, and then each
 // CTA's flags. A record is some rows, and then their summaries.
 class SegmentRecords {
@@ -42,6 +44,9 @@ class SegmentRecords {
     const int rows = live_rows(p, segment.request), available = num_segments() - 1;
     return (2 * rows <= available) + (4 * rows <= available) + (8 * rows <= available);
   }
+
+  // Then the last rank merges the request itself, and the second layer has no part in it.
+  __device__ bool are_few() const { return num_segments() <= kFewSegments; }
 
   __device__ int num_mergers() const {
     return min(num_segments() - 1, live_rows(p, segment.request)) << column_parts_log2();
@@ -65,9 +70,14 @@ class SegmentRecords {
     if (threadIdx.x > 0 && threadIdx.x < gridDim.y) *flag(p, blockIdx.y, threadIdx.x) = 0;
   }
 
-  // One thread calls this for each merger, after a barrier with every thread that wrote.
-  __device__ void publish(int merger) const {
-    store_release(flag(p, blockIdx.y, segment.first_rank + 1 + merger), ready_value());
+  // Every accumulator thread calls this, after a barrier with every thread that wrote.
+  __device__ void publish() const {
+    if (threadIdx.x >= num_mergers()) return;
+    if (!are_few()) {
+      store_release(flag(p, blockIdx.y, segment.first_rank + 1 + threadIdx.x), ready_value());
+    } else if (threadIdx.x == 0 && blockIdx.y != segment.last_rank) {
+      store_release(flag(p, blockIdx.y, segment.last_rank), ready_value());
+    }
   }
 
   // One thread calls this for each segment, before a barrier with every thread that reads.

@@ -34,10 +34,35 @@ __device__ inline int capacity_of(const Params& p, int request) {
   return min(int64_t{Entries(p, request).count} * p.tokens_per_page, int64_t{p.kv_capacity});
 }
 
-__device__ inline Request read_mla_request(const Params& p, int index) {
-  if (!is_sparse(p)) return read_request(p, index, capacity_of(p, index));
+// A schedule reads each length several times, and so does every CTA, so they go through L1. A guess
+// from before the previous grid has finished must leave nothing there.
+__device__ inline int load_length(const int32_t* address, bool is_guess) {
+  int value;
+  asm volatile(
+      "{ .reg .pred guess;"
+      "  setp.ne.s32 guess, %2, 0;"
+      "  @guess ld.global.cg.s32 %0, [%1];"
+      "  @!guess ld.global.ca.s32 %0, [%1]; }"
+      : "=r"(value)
+      : "l"(address), "r"(int{is_guess})
+      : "memory");
+  return value;
+}
+
+__device__ inline Request load_request(const Params& p, int index, int capacity, bool is_guess) {
+  RawRequest raw = {};
+  raw.kv_len = load_length(p.kv_lens + index, is_guess);
+  if (p.q_offsets) {
+    raw.q_start = load_length(p.q_offsets + index, is_guess);
+    raw.q_end = load_length(p.q_offsets + index + 1, is_guess);
+  }
+  return raw.checked(p, index, capacity);
+}
+
+__device__ inline Request read_mla_request(const Params& p, int index, bool is_guess = false) {
+  if (!is_sparse(p)) return load_request(p, index, capacity_of(p, index), is_guess);
   // The length may be that of the whole context, far beyond the list.
-  const Request whole = read_request(p, request_holding(p, index), 0x7fffffff);
+  const Request whole = load_request(p, request_holding(p, index), 0x7fffffff, is_guess);
   const int token = index - whole.q_start;
   const int seen = end_seen_from(p, whole.position_of(token), whole.kv_len);
   const int count = min(max(seen, 0), p.kv_capacity);
@@ -57,7 +82,8 @@ class Schedule : public Progress {
  public:
   __device__ Schedule(const Params& params, Progress saved) : Progress(saved), p(params) {}
 
-  __device__ explicit Schedule(const Params& params) : Progress(), p(params) {
+  __device__ explicit Schedule(const Params& params, bool guesses = false)
+      : Progress(), p(params), is_guess(guesses) {
     int span = divide_up(num_requests(p), 32), longest = 1;
     int units = count_units(span, longest);
     choose_share(__reduce_add_sync(kAllLanes, units), __reduce_max_sync(kAllLanes, longest));
@@ -80,7 +106,7 @@ class Schedule : public Progress {
 
   __device__ bool next(Segment& segment) {
     while (__all_sync(kAllLanes, index < num_requests(p) && start < begin() + share)) {
-      const Request request = read_mla_request(p, index);
+      const Request request = read_mla_request(p, index, is_guess);
       const int tiles = count_tiles(p, request);
       const int first = start + (pitch ? 0 : kOpeningUnits);
       if (kFixedChunks && next_chunk(request, tiles, begin() - first, segment)) return true;
@@ -99,6 +125,7 @@ class Schedule : public Progress {
 
  private:
   const Params& p;
+  const bool is_guess = false;
 
   __device__ static int divide(uint32_t a, uint32_t b) { return a / b; }
   __device__ static int divide_up(int a, int b) { return divide(a + b - 1, b); }
@@ -123,7 +150,7 @@ class Schedule : public Progress {
 #pragma unroll(kGathers ? 1 : 2)
     for (int i = 0; i < span; ++i) {
       const int mine = index + lane_index() * span + i;
-      int tiles = count_tiles(p, read_mla_request(p, min(mine, num_requests(p) - 1)));
+      int tiles = count_tiles(p, read_mla_request(p, min(mine, num_requests(p) - 1), is_guess));
       if (mine >= num_requests(p)) tiles = 0;
       units += units_of(tiles);
       longest = max(longest, tiles);

@@ -43,33 +43,44 @@ __device__ inline void clear_values_from(Stage& stage, int first_key) {
   }
 }
 
-// Runs on one warp. The slot is free: the accumulators have taken a later segment's ending.
-__device__ inline void post_segment(const Params& p, Shared& smem, Progress progress,
-                                    uint32_t number) {
-  Schedule schedule(p, progress);
+__device__ inline Segment next_segment(Schedule& schedule) {
   Segment segment = {{-1}};
   schedule.next(segment);
+  return segment;
+}
+
+// Runs on one warp. The slot is free: the accumulators have taken a later segment's ending.
+__device__ inline void post_segment(Shared& smem, const Segment& segment, Progress progress,
+                                    uint32_t number) {
   __syncwarp();
   // Every lane stores: a branch here would cost the tile loop its uniform registers.
   smem.segments[number % kQueuedSegments] = segment;
-  smem.progress = schedule;
+  smem.progress = progress;
   __syncwarp();
   barrier_arrive(smem.posted[number % kQueuedSegments]);
 }
 
-// Returns whether this is the warp that posts the segments.
+// Returns whether this is the warp that posts the segments. That is the last, since the first ones
+// may have a query to fetch. Another runs the same code early, to guess what to prefetch.
 __device__ inline bool post_first_segments(const Params& p, Shared& smem) {
-  const bool schedules = uniform(warp_in_group()) == 0;
-  if (uniform(warp_in_group()) == 1 && p.prefetch_tiles) warm_l2(p);
-  __syncwarp();
-  wait_for_previous_grid();
-  if (schedules) {
-    const Progress start = Schedule(p);
+  const bool schedules = uniform(warp_in_group()) == kGroupWarps - 1;
+  const bool guesses = uniform(warp_in_group()) == kGroupWarps - 2 && p.prefetch_tiles;
+  if (!guesses) wait_for_previous_grid();
+  if (schedules || guesses) {
+    Schedule schedule(p, guesses);
 #pragma unroll 1
     for (int number = 0; number < kSegmentsAhead; ++number) {
-      post_segment(p, smem, number ? smem.progress : start, number);
+      const Segment segment = next_segment(schedule);
+      if (guesses) {
+        if (segment.request.index >= 0) warm_l2(p, segment);
+        break;
+      }
+      if (!kFixedChunks && number == 0) smem.remainder = Remainder::of(segment);
+      post_segment(smem, segment, schedule, number);
     }
   }
+  __syncwarp();
+  wait_for_previous_grid();
   return schedules;
 }
 
@@ -98,7 +109,10 @@ __device__ inline void end_segment(const Params& p, Shared& smem, uint32_t numbe
   end_rows();
   __syncwarp();
   barrier_arrive(ending.full());
-  if (schedules) post_segment(p, smem, smem.progress, number + kSegmentsAhead);
+  if (!schedules) return;
+  Schedule schedule(p, smem.progress);
+  const Segment segment = next_segment(schedule);
+  post_segment(smem, segment, schedule, number + kSegmentsAhead);
 }
 
 }  // namespace mla
