@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from cubin_dispatch._core.cubin import Declaration
 from cubin_dispatch._core.cubin import Dim3 as Dim3
-from cubin_dispatch._core.problem import Operand
+from cubin_dispatch._core.problem import DType, Operand
 
 PRIVATE_SCRATCH = "private_scratch"  # the slot of a selection's `private_scratch_bytes`
 
@@ -69,6 +69,11 @@ class TensorMap(NamedTuple):
     swizzle: str
     l2_promotion: str = "L2_128B"
     tensor_bytes: int = 0  # from the first to the last, if `dims` may overstate them
+
+
+def tensor_map_dtype(dtype: DType) -> str:
+    """TMA has no 8-bit floats, and moves them as bytes."""
+    return {DType.BF16: "BFLOAT16", DType.FP16: "FLOAT16"}.get(dtype, "UINT8")
 
 
 FieldValue = int | float | bytes | Address | Number | TensorMap

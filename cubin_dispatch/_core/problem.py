@@ -29,6 +29,15 @@ class DType(enum.IntEnum):
         return (2, 2, 1, 1, 1, 4, 4, 2, 1, 1, 8)[self]
 
 
+# The parts of a row in vLLM's fp8_ds_mla format, in order, and their widths.
+SCALED_ROW = (
+    ("key", DType.E4M3, 512),
+    ("latent_scales", DType.FP32, 4),
+    ("key_rotary", DType.BF16, 64),
+)
+SCALED_ROW_BYTES = sum(dtype.itemsize * width for _, dtype, width in SCALED_ROW)
+
+
 class Phase(enum.IntEnum):
     """The numbers appear in hopper-fmha's keys."""
 

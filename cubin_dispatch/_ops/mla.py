@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from cubin_dispatch._core.errors import InvalidArgumentError, UnsupportedProblemError
-from cubin_dispatch._core.problem import AttentionProblem, DType, Operand, Phase
+from cubin_dispatch._core.problem import (
+    SCALED_ROW,
+    SCALED_ROW_BYTES,
+    AttentionProblem,
+    DType,
+    Operand,
+    Phase,
+)
 from cubin_dispatch._core.sizes import larger
 from cubin_dispatch._ops.attention import AttentionCall, attention_results, paged_varying_axes
 from cubin_dispatch._ops.checks import (
@@ -22,14 +29,6 @@ from cubin_dispatch._ops.checks import (
 )
 from cubin_dispatch._ops.decode import describe_draft_mask
 from cubin_dispatch._ops.signature import Arguments, Operation, Result
-
-# The parts of a row in vLLM's fp8_ds_mla format, in order, and their widths.
-_SCALED_ROW = (
-    ("key", DType.E4M3, 512),
-    ("latent_scales", DType.FP32, 4),
-    ("key_rotary", DType.BF16, 64),
-)
-SCALED_ROW_BYTES = sum(dtype.itemsize * width for _, dtype, width in _SCALED_ROW)
 
 
 def _describe_query(call: AttentionCall) -> tuple[Operand, Any]:
@@ -95,7 +94,7 @@ def _describe_scaled_rows(pool: Operand, has_rotary: bool) -> dict[str, Operand]
             "be a multiple of 16. The cache is never copied: allocate it with aligned rows."
         )
     parts, offset = {}, 0
-    for field, dtype, width in _SCALED_ROW[: None if has_rotary else -1]:
+    for field, dtype, width in SCALED_ROW[: None if has_rotary else -1]:
         parts[field] = pool._replace(
             name=f"{pool.name} in fp8_ds_mla rows",
             dtype=dtype,
@@ -115,7 +114,7 @@ def _describe_cache(call: AttentionCall, query_width: int) -> dict[str, Operand]
             return {"key": key}
         return {"key": key, "key_rotary": _describe_pool(call, "key_rotary", "")}
     if key.dtype in (DType.NVFP4, DType.E4M3) and key.shape[-1] == SCALED_ROW_BYTES:
-        return _describe_scaled_rows(key, has_rotary=query_width != _SCALED_ROW[0][2])
+        return _describe_scaled_rows(key, has_rotary=query_width != SCALED_ROW[0][2])
     return {"key": key}
 
 

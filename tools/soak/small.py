@@ -59,7 +59,12 @@ def _other_mla_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
     drafts = {"q_lens": [4, 1, 3], "kv_lens": [700, 64, 66], "top_k": None}
     tree = {**drafts, "mask": "tree"}
     apart = {**tree, "page_size": 3, "apart": ("query", "cache")}
+    few = {"q_lens": [1] * 24, "kv_lens": [37 * n for n in range(24)], "top_k": None}
     paths: dict[tuple[str, str], dict[str, Any]] = {
+        ("dense_bf16_d576", "few_segments"): few,
+        ("dense_bf16_d576", "whole_rows"): {"heads": THIN_ROWS},
+        ("dense_e4m3_d576_widen16", "few_segments"): few,
+        ("gather_e4m3_scaled_d576_widen16", "few_segments"): few,
         ("dense_bf16_d576", "tree"): {**tree, "apart": ("query",)},
         ("dense_e4m3_d576_widen64", "tree"): {**tree, "dtypes": (FP16, E4M3)},
         ("dense_e4m3_d576_widen16", "no_rotary"): {"widths": (512, 512), "dtypes": (E4M3, E4M3)},

@@ -9,9 +9,10 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 from cubin_dispatch._api.attention import LatentRows, mla_decode
+from cubin_dispatch._core.problem import SCALED_ROW_BYTES
 from cubin_dispatch._integrations.vllm import DENSE
 from cubin_dispatch._integrations.vllm.declare import Backend, meta, refusal, refuse_options
-from cubin_dispatch._ops.mla import SCALED_ROW_BYTES, may_stay_apart
+from cubin_dispatch._ops.mla import may_stay_apart
 from cubin_dispatch.selectors._registry import needs_of
 
 SCALED_ROWS = "fp8_ds_mla"  # a cache whose rows hold their own scales

@@ -7,6 +7,7 @@ from cubin_dispatch._core.errors import UnsupportedProblemError
 from cubin_dispatch._core.launch import (
     Address,
     TensorMap,
+    tensor_map_dtype,
 )
 from cubin_dispatch._core.problem import (
     AttentionProblem,
@@ -97,7 +98,7 @@ def pool_tensor_map(pool: Operand, kernel_head_dim: int, box_tokens: int) -> Ten
     panel_bytes = _PANEL_BYTES // (2 if kernel_head_dim * pool.dtype.itemsize % _PANEL_BYTES else 1)
     return TensorMap(
         address=Address.of(pool, COPY_BYTES),
-        dtype={DType.BF16: "BFLOAT16", DType.FP16: "FLOAT16"}.get(pool.dtype, "UINT8"),
+        dtype=tensor_map_dtype(pool.dtype),
         dims=(width, tokens, heads, pages),
         strides=(token_bytes, head_bytes, page_bytes),
         box=(panel_bytes // pool.dtype.itemsize, box_tokens, 1, 1),

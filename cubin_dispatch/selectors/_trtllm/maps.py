@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cubin_dispatch._core.errors import UnsupportedProblemError
-from cubin_dispatch._core.launch import Address, FieldValue, TensorMap
+from cubin_dispatch._core.launch import Address, FieldValue, TensorMap, tensor_map_dtype
 from cubin_dispatch._core.problem import AttentionProblem, DType, Operand
 from cubin_dispatch.selectors._trtllm.abi import Kind
 from cubin_dispatch.selectors._trtllm.choice import Choice
@@ -45,10 +45,9 @@ def _tensor_map(
     stride_bytes = tuple(stride * dtype.itemsize for stride in strides)
     require_aligned(operand, stride_bytes)
     width = next(size for size in (128, 64, 32, 1) if box[0] * dtype.itemsize % size == 0)
-    name = {DType.BF16: "BFLOAT16", DType.FP16: "FLOAT16"}.get(dtype, "UINT8")
     return TensorMap(
         address=Address.of(operand, ALIGNMENT),
-        dtype=_UNPACKING if unpacks else name,
+        dtype=_UNPACKING if unpacks else tensor_map_dtype(dtype),
         dims=tuple(dims),
         strides=stride_bytes,
         box=tuple(box),
