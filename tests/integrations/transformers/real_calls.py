@@ -41,15 +41,19 @@ def _model_class(config):
     return getattr(transformers, re.sub("Omni(Moe)?", r"\g<0>Thinker", name))
 
 
+def _has_alibi(model):
+    """No call shows it, since a model adds it to the mask or to the logits itself."""
+    return getattr(model, "use_alibi", any(name.endswith("alibi_tensor") for name in dir(model)))
+
+
 def _read_off(model):
     """For the old classes whose attention cannot be replaced."""
-    alibi = getattr(model, "use_alibi", any(name.endswith("alibi_tensor") for name in dir(model)))
     for layer in model.modules():
         if type(layer).__name__.endswith("Attention"):
             names = ("num_heads", "num_attention_heads", "n_heads")
             heads = next(getattr(layer, name) for name in names if hasattr(layer, name))
             kv_heads = getattr(layer, "num_kv_heads", heads)
-            yield Call(heads, kv_heads, layer.head_dim, layer.head_dim, alibi=alibi)
+            yield Call(heads, kv_heads, layer.head_dim, layer.head_dim, alibi=_has_alibi(model))
 
 
 def calls_of(config):
@@ -85,4 +89,4 @@ def calls_of(config):
         no_mask = {"create_recurrent_attention_mask": lambda **_: None}
         with mock.patch.dict(vars(source), no_mask):
             model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-    return calls
+    return {call._replace(alibi=_has_alibi(model)) for call in calls}
