@@ -136,11 +136,13 @@ def test_anything_else_is_refused_by_name(model_of, backend, asked, named):
     assert named in reasons(model_of, backend, **asked)
 
 
-def test_blackwell_takes_an_fp8_latent_cache_only_from_a_bf16_model(model_of, trtllm_bundle):
-    """Its kernels need an 8-bit query there, and that gives a bf16 output."""
+def test_blackwell_takes_a_sparse_fp8_cache_only_from_a_bf16_model(model_of, trtllm_bundle):
+    """NVIDIA's kernels need an 8-bit query, which gives a bf16 output. Ours are dense only."""
     asked = {**LATENT, "capability": (10, 0), "kv_cache_dtype": "fp8"}
     assert reasons(model_of, MLA, **asked) == ""
-    assert "fp16" in reasons(model_of, MLA, **asked, dtype=torch.float16)
+    assert reasons(model_of, MLA, **asked, dtype=torch.float16) == ""
+    assert reasons(model_of, SPARSE, **asked, use_sparse=True) == ""
+    assert "fp16" in reasons(model_of, SPARSE, **asked, use_sparse=True, dtype=torch.float16)
 
 
 def test_a_number_of_heads_that_nvidias_bundle_lacks_is_refused(model_of, trtllm_bundle):
