@@ -19,7 +19,7 @@ from cubin_dispatch.selectors._registry import families_for
 from cubin_dispatch.selectors._trtllm import abi as trtllm_gen
 
 _BLACKWELL_STATUS = "this family matches FlashInfer's launches, and has not run on hardware"
-_PORTABLE_STATUS = "its PTX has run only on Hopper; `cubin-fetch selftest` checks it on this GPU"
+_PORTABLE_STATUS = "it has not run on such a GPU; `cubin-fetch selftest` checks it on this one"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
