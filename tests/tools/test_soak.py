@@ -45,7 +45,7 @@ def test_every_cubin_is_reached(run):
     misnamed = [
         name
         for name, made in launches.items()
-        if not name.startswith(tuple(x.kernel for x in made))
+        if not name.startswith(made[-1 if "_standby" in name else 0].kernel)
     ]
     assert [name for name in misnamed if name not in PORTABLE_SMALL] == []
 

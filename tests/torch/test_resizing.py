@@ -189,7 +189,8 @@ def test_a_servers_steps_need_few_traces(gpu, monkeypatch, entry_point, slices_b
     traces = counting_traces(monkeypatch)
     for step in server_steps(300, entry_point):
         call(entry_point, Model(has_lse=True, slices_buffers=slices_buffers), step)
-    assert 300 <= len(gpu.launches) <= 2 * 300 and len(traces) <= 12
+    standing_by = sum(x.params.stands_by for x in gpu.launches if "prefill" in x.function.name)
+    assert len(gpu.launches) - standing_by == 300 and len(traces) <= 12
 
 
 @pytest.mark.parametrize("entry_point", [sized_calls.trtllm_decode, sized_calls.mla])

@@ -254,7 +254,8 @@ def test_a_step_that_no_kernel_honours_is_refused_before_attention(config, field
     talk = Conversation(config, per_layer_sliding_window=8, alibi_slopes=SLOPES)
     with pytest.raises(UnsupportedProblemError, match=named):
         talk.error(PROMPTS, fields)
-    assert kinds_launched() <= {"write"}
+    # Only the layer knows its slopes, and vLLM writes the cache before it calls that.
+    assert kinds_launched() == ({"write"} if named == "alibi_slopes" else set())
 
 
 @with_images
