@@ -30,7 +30,7 @@ def _describe_machine(ordinal: int) -> dict[str, Any]:
     return {
         "version": __version__,
         "torch": str(torch.__version__),
-        "driver": f"CUDA {cuda // 1000}.{cuda % 1000 // 10}",
+        "driver": f"CUDA {driver.dotted(cuda)}",
         "gpu": f"{gpu.name}, sm_{gpu.device.arch}, {gpu.device.sm_count} SMs",
         "families": ", ".join(f"{x} {catalog.find_manifest(x).sha256[:12]}" for x in names),
     }
