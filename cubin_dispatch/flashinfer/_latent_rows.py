@@ -64,7 +64,7 @@ def _joined_if_adjoining(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor
 
 
 def cache_rows(kv_cache: Any, ckv_cache: Any, kpe_cache: Any) -> tuple[Any, Any]:
-    """Whole rows load faster, and only Hopper reads anything else."""
+    """Whole rows load faster, and are all that NVIDIA's kernels read."""
     names = ("kv_cache", "ckv_cache", "kpe_cache")
     latent, rotary = _whole_or_parts(names, kv_cache, ckv_cache, kpe_cache)
     if rotary is None:
