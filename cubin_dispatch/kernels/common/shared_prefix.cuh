@@ -9,6 +9,11 @@ constexpr int kLeastPrefixKeys = 512, kDepths = 8;  // each depth is twice the o
 constexpr int kMostMemberTokens = 16;
 constexpr int kMostMembers = 1024;  // later requests are not looked at
 
+template <class Params>
+__device__ inline int searched_requests(const Params& p) {
+  return min(p.batch_size, kMostMembers);
+}
+
 struct TableRow : Entries {
   const int32_t* table;
   uint32_t page_reciprocal;  // copies of the params, which code that is out of line is slow to read

@@ -9,11 +9,14 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 
 __device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
-__device__ inline int inclusive_sum(int value) {
+// Only the first `lanes` get the right sum. Fewer save steps.
+template <class Integer>
+__device__ inline Integer inclusive_sum(Integer value, int lanes = 32, int lane = lane_index()) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value += below;
+    if (distance >= lanes) break;
+    const Integer below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value += below;
   }
   return value;
 }

@@ -78,16 +78,9 @@ __device__ inline Cut choose_cut(const Params& p, Job job) {
   return {chosen < longest ? chosen : kUncut, divide_up(longest, chosen), row_tiles};
 }
 
-// As inclusive_sum, but only for the lanes that have a request. Small batches wait for every step.
+// Over the lanes that have a request, since a small batch waits for every step.
 __device__ inline uint32_t running_sum(const Params& p, uint32_t value) {
-  const int lane = fresh_thread_index() % 32;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    if (distance >= p.batch_size) break;
-    const uint32_t below = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane >= distance) value += below;
-  }
-  return value;
+  return inclusive_sum(value, p.batch_size, fresh_thread_index() % 32);
 }
 
 // One numbered item of a job.

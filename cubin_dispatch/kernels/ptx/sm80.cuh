@@ -99,7 +99,6 @@ __device__ inline void barrier_arrive_if(bool condition, Barrier& barrier) {
       "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
           shared_address(&barrier)),
       "r"(condition ? 1 : 0)
-
       : "memory");
 }
 
@@ -126,6 +125,30 @@ __device__ inline int32_t load_coherent(const int32_t* address) {
   return value;
 }
 
+__device__ inline uint64_t load_coherent(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.global.cg.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ inline uint2 load_coherent(const uint2* address) {
+  uint2 value;
+  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
+__device__ inline uint4 load_coherent(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
 __device__ inline float2 load_coherent(const float2* address) {
   float2 value;
   asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];"
@@ -141,6 +164,20 @@ __device__ inline float4 load_coherent(const float4* address) {
                : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
                : "l"(address)
                : "memory");
+  return value;
+}
+
+// Goes through L1 unless `is_coherent`. It has no branch.
+__device__ inline int32_t load_coherent_if(bool is_coherent, const int32_t* address) {
+  int32_t value;
+  asm volatile(
+      "{ .reg .pred p;"
+      "  setp.ne.s32 p, %2, 0;"
+      "  @p ld.global.cg.s32 %0, [%1];"
+      "  @!p ld.global.ca.s32 %0, [%1]; }"
+      : "=r"(value)
+      : "l"(address), "r"(int{is_coherent})
+      : "memory");
   return value;
 }
 
@@ -189,6 +226,16 @@ __device__ inline void set_shared_if(bool condition, uint32_t& flag) {
                    shared_address(&flag)),
                "r"(condition ? 1 : 0)
                : "memory");
+}
+
+// NVRTC would group a plain load with its neighbours in more than one way.
+__device__ inline float4 load_four_shared(const float* from) {
+  float4 four;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(shared_address(from))
+               : "memory");
+  return four;
 }
 
 // Asynchronous copies

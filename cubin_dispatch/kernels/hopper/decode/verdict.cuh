@@ -10,7 +10,7 @@ namespace decode {
 __device__ inline int keys_seen_twice(const Params& p, int warp) {
   int keys = 0;
 #pragma unroll 1
-  for (int first = 32 * warp; first < min(p.batch_size, kMostMembers); first += kMathThreads) {
+  for (int first = 32 * warp; first < searched_requests(p); first += kMathThreads) {
     const int index = min(first + lane_index(), p.batch_size - 1);
     const TableRow row(p, index);
     const int first_page = row.probe(0);
@@ -57,8 +57,8 @@ __device__ __noinline__ uint64_t digest_of_pages(TableRow row, int request, int 
 __device__ inline void digest_tables(const Params& p, int warp) {
   const int ctas = gridDim.x * gridDim.y * gridDim.z;
 #pragma unroll 1
-  for (int index = warp * ctas + grid_row() * gridDim.x + blockIdx.x;
-       index < min(p.batch_size, kMostMembers); index += kMathWarps * ctas) {
+  for (int index = warp * ctas + grid_row() * gridDim.x + blockIdx.x; index < searched_requests(p);
+       index += kMathWarps * ctas) {
     reinterpret_cast<uint64_t*>(p.scratch)[index] =
         digest_of_pages(TableRow(p, index), index, max(load_coherent(p.kv_lens + index), 0));
   }

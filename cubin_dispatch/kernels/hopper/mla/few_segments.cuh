@@ -22,7 +22,7 @@ __device__ inline void merge_few_in_row(const Params& p, const Segment& segment,
         exists ? RowSummary::load(records.summary_of(rank, row)) : RowSummary::of_no_keys();
 #pragma unroll
     for (int j = 0; j < kLaneChunks; ++j) {
-      chunks[i][j] = exists ? __ldcg(values + j * kRowLanes) : uint4{};
+      chunks[i][j] = exists ? load_coherent(values + j * kRowLanes) : uint4{};
     }
   }
   uint4* out = reinterpret_cast<uint4*>(output_row(p, segment.request, row)) + lane;

@@ -26,7 +26,8 @@ __device__ inline void merge_row(const Params& p, const Request& request, int ro
     for (int i = 0; i < kBatch * kLaneVectors; ++i) {
       const int chunk = first + i / kLaneVectors, vector = i % kLaneVectors;
       const auto* values = reinterpret_cast<const uint4*>(records.row_of(chunk)) + lane_index();
-      batch[i / kLaneVectors][vector] = chunk < num_chunks ? __ldcg(values + 32 * vector) : uint4{};
+      batch[i / kLaneVectors][vector] =
+          chunk < num_chunks ? load_coherent(values + 32 * vector) : uint4{};
     }
   };
   load_batch(0);

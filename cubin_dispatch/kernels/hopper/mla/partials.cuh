@@ -19,7 +19,7 @@ struct alignas(8) RowSummary {
   __device__ static RowSummary of_no_keys() { return {minus_infinity(), {}}; }
 
   __device__ static RowSummary load(const RowSummary* from) {
-    const uint2 words = __ldcg(reinterpret_cast<const uint2*>(from));
+    const uint2 words = load_coherent(reinterpret_cast<const uint2*>(from));
     return reinterpret_cast<const RowSummary&>(words);
   }
 

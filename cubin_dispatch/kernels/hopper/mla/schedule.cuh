@@ -36,25 +36,12 @@ __device__ inline int capacity_of(const Params& p, int request) {
 
 // A schedule reads each length several times, and so does every CTA, so they go through L1. A guess
 // from before the previous grid has finished must leave nothing there.
-__device__ inline int load_length(const int32_t* address, bool is_guess) {
-  int value;
-  asm volatile(
-      "{ .reg .pred guess;"
-      "  setp.ne.s32 guess, %2, 0;"
-      "  @guess ld.global.cg.s32 %0, [%1];"
-      "  @!guess ld.global.ca.s32 %0, [%1]; }"
-      : "=r"(value)
-      : "l"(address), "r"(int{is_guess})
-      : "memory");
-  return value;
-}
-
 __device__ inline Request load_request(const Params& p, int index, int capacity, bool is_guess) {
   RawRequest raw = {};
-  raw.kv_len = load_length(p.kv_lens + index, is_guess);
+  raw.kv_len = load_coherent_if(is_guess, p.kv_lens + index);
   if (p.q_offsets) {
-    raw.q_start = load_length(p.q_offsets + index, is_guess);
-    raw.q_end = load_length(p.q_offsets + index + 1, is_guess);
+    raw.q_start = load_coherent_if(is_guess, p.q_offsets + index);
+    raw.q_end = load_coherent_if(is_guess, p.q_offsets + index + 1);
   }
   return raw.checked(p, index, capacity);
 }

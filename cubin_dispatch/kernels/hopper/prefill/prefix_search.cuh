@@ -8,10 +8,6 @@
 
 namespace prefill {
 
-__device__ inline int searched_requests(const Params& p) {
-  return min(p.batch_size, kMostSplitRequests);
-}
-
 // Lives where the stages will be. Each array has an entry for each request.
 class PrefixSearch {
  public:
@@ -253,7 +249,7 @@ class PrefixSearch {
       const int r = first + lane_index();
       const bool leads = r < requests && leaders[r] == r && prefixes[r] >= kLeastPrefixKeys / 2;
       const int count = leads ? group_tokens[r] : 0;
-      found += inclusive_sum(leads);
+      found += inclusive_sum(int{leads});
       listed += inclusive_sum(count);
       if (r < requests) groups[r] = {leads ? found - 1 : kNone, listed - count};
       if (leads) {

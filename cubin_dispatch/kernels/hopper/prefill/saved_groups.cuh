@@ -23,10 +23,10 @@ class GroupKeeper {
     uint64_t mine = planner_index() == 0 ? smem.plan.fingerprint : 0;
 #pragma unroll
     for (int first = 0; first < kMostMembers; first += kPlanners) {
-      if (const int r = first + planner_index(); r < min(p.batch_size, kMostMembers))
-        mine ^= __ldcg(of_tables + r);
+      if (const int r = first + planner_index(); r < searched_requests(p))
+        mine ^= load_coherent(of_tables + r);
     }
-    const uint64_t seal = planner_index() == 0 ? __ldcg(&saved_groups.seal) : 0;
+    const uint64_t seal = planner_index() == 0 ? load_coherent(&saved_groups.seal) : 0;
     const uint64_t copied = copy(saved_groups.grouping, scratch_of(p).grouping);
     inputs = mine;
     return digest_of_planners(inputs ^ copied ^ seal) == 0;
@@ -59,10 +59,10 @@ class GroupKeeper {
   // Returns this thread's part of the digest. It takes as much as a batch of this size can use,
   // since the counts cannot be trusted yet.
   __device__ uint64_t copy(const Grouping& from, Grouping& to) const {
-    const int requests = min(p.batch_size, kMostMembers);
-    const auto* first = reinterpret_cast<const int4*>(&from);
+    const int requests = searched_requests(p);
+    const auto* first = reinterpret_cast<const uint4*>(&from);
     const auto place = [&](const void* part) -> int {
-      return static_cast<const int4*>(part) - first;
+      return static_cast<const uint4*>(part) - first;
     };
     const Span spans[] = {
         {0, place(from.members) + requests},
@@ -71,15 +71,15 @@ class GroupKeeper {
     uint64_t digest = 0;
 #pragma unroll 1
     for (int i = planner_index(); i < max(spans[0].length, spans[2].length); i += kPlanners) {
-      int4 words[3];
+      uint4 words[3];
 #pragma unroll
       for (int part = 0; part < 3; ++part) {
-        if (i < spans[part].length) words[part] = __ldcg(first + spans[part].start + i);
+        if (i < spans[part].length) words[part] = load_coherent(first + spans[part].start + i);
       }
 #pragma unroll
       for (int part = 0; part < 3; ++part) {
         if (i >= spans[part].length) continue;
-        const int4 four = reinterpret_cast<int4*>(&to)[spans[part].start + i] = words[part];
+        const uint4 four = reinterpret_cast<uint4*>(&to)[spans[part].start + i] = words[part];
         digest ^= digest_of(Part::kGrouping, spans[part].start + i, four.x, four.y, four.z, four.w);
       }
     }

@@ -25,8 +25,8 @@ class QuarterRow {
       const uint8_t* start = panel == kRotary ? rotary : latent + panel * 64 * column_bytes;
       const auto* source = reinterpret_cast<const uint4*>(start + first);
       const bool exists = is_live && (panel < kRotary || p.q_rotary);
-      const uint4 low = exists ? __ldcg(source) : uint4{};
-      const uint4 high = exists && !is_8_bit(p) ? __ldcg(source + 1) : uint4{};
+      const uint4 low = exists ? load_coherent(source) : uint4{};
+      const uint4 high = exists && !is_8_bit(p) ? load_coherent(source + 1) : uint4{};
       panels[panel] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     }
   }

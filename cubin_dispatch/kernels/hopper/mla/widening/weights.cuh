@@ -16,16 +16,6 @@ __device__ inline int query_row_of_thread(int n) {
 // The row that this thread looks after, if it is below kTileRows.
 __device__ inline int own_row() { return threadIdx.x % kGroupThreads; }
 
-// From shared memory. NVRTC would group a plain load with its neighbours in more than one way.
-__device__ inline float4 load_four_floats(const float* from) {
-  float4 four;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
-               : "r"(shared_address(from))
-               : "memory");
-  return four;
-}
-
 // A key's scaled values may lie outside fp16, so they are counted in a power of two. Its weights
 // make up for that: they come from logits that are higher by the unit's logarithm.
 struct KeyUnits {
@@ -37,7 +27,7 @@ struct KeyUnits {
     constexpr float kLeastBound = 0x1p-46f;  // keeps a sum of weights over units finite
     const int block = lane_index() % 4;
     const float* of_key[] = {scales.of_key[key_of_thread(0)], scales.of_key[key_of_thread(1)]};
-    const float4 all[] = {load_four_floats(of_key[0]), load_four_floats(of_key[1])};
+    const float4 all[] = {load_four_shared(of_key[0]), load_four_shared(of_key[1])};
     const float mine[] = {of_key[0][block], of_key[1][block]};
     largest = 0;
 #pragma unroll
