@@ -346,12 +346,16 @@ def assert_right_or_nan(got, want):
 @each("page_size", [1, 16, 256])
 def test_corrupt_lengths_and_pages_give_nan_in_their_own_rows(page_size):
     case = PrefillCase([(150, 600), (20, 50)] * 3, page_size=page_size, filler=0)
+    sound, _ = case.run()
+    case.kv_lens[[1, 3]] = 0  # as a corrupt length counts, so that the others' keys are cut alike
     want = case.run()
     case.page_table[0, 0] = len(case.k)
     case.kv_lens[1] = -3
     case.kv_lens[3] = 10**9
     case.page_table[4, 0] = -1
-    assert_nan_in(case, {0, 1, 3, 4}, run_over_sevens(case), want)
+    got = run_over_sevens(case)
+    assert_nan_in(case, {0, 1, 3, 4}, got, want)
+    assert_right_or_nan(got[0], sound)
 
 
 @each("page_size", [1, 16, 256])
