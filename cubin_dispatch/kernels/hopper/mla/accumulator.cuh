@@ -63,7 +63,10 @@ __device__ inline void run_accumulator(const Params& p, Shared& smem, int half) 
     RingCursor<1> ending{smem.ending_barriers, 0, number % 2};
     ending.wait_until_full();
     output.store(p, segment, smem.final_factors, ring.stage(), half, [&] {
-      if (!kWidens) refill_stage(loader, ring, half);
+      // After the last segment nothing is loaded, in either CTA of a cluster.
+      if (kWidens || uniform(smem.wait_for_segment(number + 1).request.index) < 0) return;
+      if (!kIsFp8) fence_async_proxy();  // after the output's loads, since TMA writes here next
+      refill_stage(loader, ring, half);
     });
     if (!kFixedChunks && uniform(segment.is_split())) {
       sync_threads<kAmongAccumulators, 2 * kGroupThreads>();

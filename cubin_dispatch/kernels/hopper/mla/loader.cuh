@@ -97,7 +97,8 @@ class Loader {
   // unevenly: the last SM then finishes up to 10% later. Warps that differ make half a tile.
   __device__ int tiles_in_flight() const {
     if (sizeof(Stage) < (32 << 10)) return 2;
-    return kIsThin && !kGathers ? 1 + warp % 2 : 1;
+    const bool needs_more = kIsFp8 ? kIsThin && !kGathers : sizeof(Stage) < (48 << 10);
+    return needs_more ? 1 + warp % 2 : 1;
   }
 
   // Lanes differ even where they share a page, or the compiler would wait for the entry at once, to

@@ -59,7 +59,6 @@ class WideOutput {
         chunks[i][panel] = reinterpret_cast<const uint4&>(stage.bytes[start + panel * kAtomBytes]);
       }
     }
-    fence_async_proxy();  // after the loads, since TMA writes here next
     release();
     if (const int row = row_of_thread(lane_index() % 2);
         is_split && lane_index() % 4 < 2 && row < live_rows(p, segment.request)) {
@@ -93,7 +92,11 @@ class WideOutput {
   __device__ float choose_units(float (&factor)[2]) const {
     float largest[4] = {}, units[2];
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(sums[i]));
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      // A pair's sum will do as a bound, and the GPU adds twice as fast as it compares.
+      float& bound = largest[2 * row_of(i) + i / 4 % 2];
+      bound = fmaxf(bound, fabsf(sums[i]) + fabsf(sums[i + 1]));
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Fp16Unit unit(max_over_row(fmaxf(largest[2 * i], largest[2 * i + 1])) * factor[i]);

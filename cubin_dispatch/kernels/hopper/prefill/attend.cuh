@@ -22,24 +22,30 @@ __device__ inline uint64_t step_of(uint64_t descriptor, int step) {
 
 class PingPongBarrier {
  public:
-  __device__ explicit PingPongBarrier(int warpgroup) : mine(warpgroup) {}
+  __device__ explicit PingPongBarrier(int warpgroup)
+      : mine(warpgroup), own_barrier(uniform(warpgroup + 1)) {}
   __device__ void start() const {
     if (mine == kMathGroups - 1) pass();
   }
-  __device__ void await() const { sync_threads_on<256>(1 + mine); }
+  __device__ void await() const { sync_threads_on<256>(own_barrier); }
   __device__ void pass() const {
     // Only forms without a division keep the barrier's number in a uniform register.
     arrive_on<256>(kMathGroups == 2 ? 2 - mine : (mine == 2 ? 1 : mine + 2));
   }
 
  private:
-  const int mine;
+  const int mine, own_barrier;
 };
 
-__device__ inline void multiply_keys(uint64_t queries, const Shared& smem, int slot,
+// The shuffle keeps the compiler from working it out again in each tile, ahead of the product.
+__device__ inline uint64_t key_ring_descriptor(const Shared& smem) {
+  const uint64_t whole = matrix_descriptor<KeyTile::kPanelBytes>(shared_address(smem.keys));
+  return whole >> 32 << 32 | static_cast<uint32_t>(uniform(whole));
+}
+
+__device__ inline void multiply_keys(uint64_t queries, uint64_t key_ring, int slot,
                                      Logits& logits) {
-  const uint64_t keys = moved(matrix_descriptor<KeyTile::kPanelBytes>(shared_address(smem.keys)),
-                              slot * sizeof(KeyTile));
+  const uint64_t keys = moved(key_ring, slot * sizeof(KeyTile));
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < KeyTile::kRowBytes / 32; ++step) {
@@ -111,6 +117,7 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
   }
   const uint64_t queries = matrix_descriptor<QueryTile::kPanelBytes>(
       shared_address(smem.queries[query_slot().slot].bytes[0][math_warp / 4 * 64]));
+  const uint64_t key_ring = key_ring_descriptor(smem);
   Logits logits;
   Weights weights;
   const auto release_keys = [&](const RingCursor<kStages>& keys) {
@@ -131,7 +138,7 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
   trade.ask();
   await_keys(first);
   ping_pong.await();
-  multiply_keys(queries, smem, first.slot, logits);
+  multiply_keys(queries, key_ring, first.slot, logits);
   ping_pong.pass();
   fetch_custom_mask(p, work, rows, math_warp, first_key);
   wgmma_wait<0>();
@@ -150,13 +157,15 @@ __device__ inline void attend(const Params& p, const WorkTile& work, Shared& sme
     trade.ask();
     await_keys(keys);
     ping_pong.await();
-    multiply_keys(queries, smem, keys.slot, logits);
+    multiply_keys(queries, key_ring, keys.slot, logits);
     await_values(values, first_key);
     multiply_values(previous, smem, values.slot, out, continues_span());
     ping_pong.pass();
     first_key = next_key;
     fetch_custom_mask(p, work, rows, math_warp, first_key);
-    constexpr bool kNeedsLogitsEarly = kOverlapsSoftmax || kSplitsColumns;
+    // Three warpgroups get through a narrow head so fast that its keys must be refilled early too.
+    constexpr bool kNeedsLogitsEarly =
+        kOverlapsSoftmax || kSplitsColumns || (kMathGroups == 3 && !kSpanKeys);
     if constexpr (kNeedsLogitsEarly) {
       wgmma_wait<1>();
       release_keys(keys);

@@ -248,9 +248,12 @@ __device__ inline void exponentiate(const Params& p, RowState& rows, const Logit
 __device__ inline void take_weights(const Params& p, const WorkTile& work, RowState& rows,
                                     int math_warp, int first_key, bool is_first, bool needs_mask,
                                     Logits& logits, Weights& weights) {
-  if (!rows.is_plain) shape_logits(p, work, rows, math_warp, first_key, logits);
-  if constexpr (kHasCustomMask) apply_custom_mask(rows, logits);
-  if (needs_mask) mask_logits(p, work, math_warp, first_key, logits);
+  // Most tiles need none of this, and one jump past it all costs them less than two.
+  if (__builtin_expect(!rows.is_plain | needs_mask | kHasCustomMask, 0)) {
+    if (!rows.is_plain) shape_logits(p, work, rows, math_warp, first_key, logits);
+    if constexpr (kHasCustomMask) apply_custom_mask(rows, logits);
+    if (needs_mask) mask_logits(p, work, math_warp, first_key, logits);
+  }
   exponentiate(p, rows, logits, is_first || p.finds_every_max, weights);
 }
 
