@@ -105,6 +105,8 @@ class Selection(NamedTuple):
     alternatives: Callable[[], list[tuple[Kernel, int]]] = list
     family: str = ""
     passed_over: Mapping[str, str] = {}  # the refusals of the families that were asked before it
+    # The slot of a tensor that is copied if it starts off 16 bytes, as its operation allows it to.
+    realigned: str = ""
 
     @property
     def attention_launches(self) -> list[LaunchSpec]:

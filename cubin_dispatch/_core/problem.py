@@ -102,6 +102,9 @@ class Workspace(NamedTuple):
     reserved_bytes: int = 0
     given_bytes: int | None = None  # None: allocated for the caller, as large as needed
 
+    def holds(self, needed_bytes: int) -> bool:
+        return self.given_bytes is None or needed_bytes <= self.given_bytes
+
 
 class OutScales(NamedTuple):
     """Where an NVFP4 output's block scales go."""

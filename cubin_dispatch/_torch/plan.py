@@ -54,6 +54,10 @@ def _check_workspace(problem: Problem, selection: Selection) -> None:
             )
 
 
+def _aligned_copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 def _write_launch(
     source: Source, given: Arguments, selection: Selection, target: Target, never_null: set[str]
 ) -> None:
@@ -62,6 +66,9 @@ def _write_launch(
     device, is_real = getattr(given, signature.operands[0]).device, not target_override.get()
     stream = f"{constant(devices.raw_stream)}({device.index})" if is_real else "0"
     lines = [f"_stream = {stream}"]
+
+    if moved := selection.realigned:
+        lines.append(f"if {moved}.data_ptr() % 16: {moved} = {constant(_aligned_copy)}({moved})")
 
     returned = ("out", "lse") if given.return_lse else ("out",)
     for slot, (shape, dtype) in zip(returned, signature.operation.results(given), strict=False):
@@ -88,7 +95,7 @@ def _write_launch(
             address = f"_start + {number(start)}" if slot == PRIVATE_SCRATCH else "_start"
         lines.append(f"{address_of(slot)} = {address}")
     lines += (*writer.lines(), f"return {', '.join(returned)}")
-    used = {*returned, *writer.slots, *writer.variables}
+    used = {moved, *returned, *writer.slots, *writer.variables}
     source.lines += (
         "def launch(_operands):",
         *(f" {x} = _operands[{i}]" for i, x in enumerate(signature.operands) if x in used),

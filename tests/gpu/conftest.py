@@ -1,5 +1,6 @@
 """A test here runs where our own kernels come first, unless it is marked with other `archs`."""
 
+import contextlib
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from cubin_dispatch._core.settings import FAMILY
 from cubin_dispatch.selectors._trtllm.abi import ARCHS as BLACKWELL
+from tests.support.calls import on_the_decode_kernel
 from tests.support.own_kernels import kernel  # noqa: F401
 
 OURS = (80, 86, 87, 89, 90, 120, 121)
@@ -32,3 +34,10 @@ def needs_gpu(request):
     torch.cuda.synchronize()  # a fault belongs to the test that caused it
     if torch.cuda.memory_reserved() > 2 << 30:  # so that tests can run side by side
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(params=[contextlib.nullcontext, on_the_decode_kernel], ids=["routed", "decode"])
+def either_kernel(request):
+    """Runs a decode with many rows on both of Hopper's kernels."""
+    with request.param():
+        yield

@@ -8,6 +8,7 @@ import torch
 
 import cubin_dispatch
 from cubin_dispatch import flashinfer
+from tests.gpu.graphs import captured
 from tests.gpu.helpers import cache_forms
 from tests.support.cases import BF16, E4M3, FP16, Case, packed_bits, same_bits
 from tests.support.steps import Step, step_spec
@@ -48,6 +49,7 @@ def test_page_sizes(page_size, kv_dtype, head_dim):
     ("heads", "kv_heads"),
     [(1, 1), (9, 3), (28, 4), (32, 32), (17, 1), (80, 2), (128, 1), (140, 140)],
 )
+@pytest.mark.usefixtures("either_kernel")
 def test_groups(heads, kv_heads):
     Case([5, 130, 1100], heads=heads, kv_heads=kv_heads).check()
 
@@ -67,11 +69,13 @@ def test_one_long_request_spreads_over_the_whole_gpu():
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 4), (9, 3), (16, 2)])
 @pytest.mark.parametrize("q_len", [2, 3, 4, 5, 8, 16])
+@pytest.mark.usefixtures("either_kernel")
 def test_several_query_tokens(q_len, heads, kv_heads):
     Case(LENGTHS, q_len=q_len, heads=heads, kv_heads=kv_heads).check()
 
 
 @pytest.mark.parametrize("kv_dtype", [BF16, E4M3])
+@pytest.mark.usefixtures("either_kernel")
 def test_ragged_queries(kv_dtype):
     q_lens = [1, 0, 16, 3, 7, 0, 2, 1, 9, 16]
     Case(LENGTHS, q_len=q_lens, heads=14, kv_heads=2, kv_dtype=kv_dtype).check()
@@ -80,6 +84,7 @@ def test_ragged_queries(kv_dtype):
 @pytest.mark.parametrize("q_len", [1, 5])
 @pytest.mark.parametrize("page_size", [1, 16, 128])
 @pytest.mark.parametrize("window_left", [0, 1, 63, 127, 1000, 2**40])
+@pytest.mark.usefixtures("either_kernel")
 def test_window_never_touches_keys_that_left_it(window_left, page_size, q_len):
     case = Case(LENGTHS, q_len=q_len, kv_heads=2, page_size=page_size)
     want = case.run(window_left=window_left)
@@ -174,9 +179,11 @@ def test_draft_mask(q_len):
     case.compare(out, draft_masks=masks)
 
 
+@pytest.mark.parametrize("heads", [8, 40])
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_corrupt_lengths_and_pages_give_nan_in_their_own_rows(page_size):
-    case = Case([3000, 50, 3000, 50, 50], page_size=page_size, filler=0)
+@pytest.mark.usefixtures("either_kernel")
+def test_corrupt_lengths_and_pages_give_nan_in_their_own_rows(page_size, heads):
+    case = Case([3000, 50, 3000, 50, 50], heads=heads, page_size=page_size, filler=0)
     want, _ = case.run()
     case.page_table[0, -2] = len(case.k)
     case.kv_lens[1] = -3
@@ -188,6 +195,7 @@ def test_corrupt_lengths_and_pages_give_nan_in_their_own_rows(page_size):
     torch.testing.assert_close(out[4], want[4], atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.usefixtures("either_kernel")
 def test_padded_query_rows_are_left_alone():
     case = Case([70, 900, 0, 0], q_len=[2, 3, 0, 0])
     padded = torch.cat((case.query, torch.full_like(case.query, math.nan)))
@@ -197,10 +205,34 @@ def test_padded_query_rows_are_left_alone():
     assert (out[5:] == 7).all()
 
 
+@pytest.mark.usefixtures("either_kernel")
 def test_a_request_that_the_query_cuts_short_gives_nan():
     case = Case([70, 900], q_len=[2, 3])
     out = cubin_dispatch.decode(case.query[:4], *case.args[1:], **case.shape_options)
     assert out[2:].isnan().all() and not out[:2].isnan().any()
+
+
+@pytest.mark.usefixtures("either_kernel")
+def test_a_request_with_more_tokens_than_q_len_is_right_or_nan():
+    case = Case([70, 900, 600], q_len=[2, 5, 4])
+    want, out = case.run()[0], torch.full_like(case.query, 7)
+    cubin_dispatch.decode(*case.args, q_len=4, q_offsets=case.q_offsets, out=out)
+    rows = [0, 1, 7, 8, 9, 10] + ([] if out[2:6].isnan().all() else [2, 3, 4, 5])
+    torch.testing.assert_close(out[rows], want[rows], atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("start", "padding"), [(2, 0), (2, 8), (0, 2)])
+def test_a_query_of_many_rows_need_only_be_aligned_to_pairs(start, padding):
+    case = Case([70, 900], q_len=5)
+    rows = torch.full((10, 8, 128 + padding), math.nan, dtype=BF16, device="cuda")
+    memory = torch.cat((rows.new_empty(start), rows.flatten()))
+    case.query = memory[start:].view_as(rows)[..., :128].copy_(case.query)
+    case.check()
+    out, lse = case.poisoned()
+    graph = captured(lambda: cubin_dispatch.decode(*case.args, q_len=5, out=out, lse=lse))
+    case.query.neg_()
+    graph.replay()
+    case.compare(out, lse)
 
 
 def test_offsets_beyond_the_query_write_nothing_there():
@@ -213,6 +245,7 @@ def test_offsets_beyond_the_query_write_nothing_there():
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.usefixtures("either_kernel")
 def test_random_combinations(seed):
     rng = random.Random(seed)
     batch = rng.choice([1, 2, 7, 40])
@@ -240,6 +273,7 @@ def test_random_combinations(seed):
 
 @pytest.mark.parametrize(("requests", "q_len"), [(3, 1), (3, 5), (150, 1)])
 @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.usefixtures("either_kernel")
 def test_scales_for_each_head(kv_dtype, requests, q_len):
     lengths = Requests((q_len, 9 + 4999 * (i + 1) % 6000 // requests) for i in range(requests))
     spec = step_spec(lengths, dtypes=(torch.bfloat16, kv_dtype), widths=(64, 64))

@@ -39,6 +39,7 @@ def test_each_query_head_reads_its_own_kv_head(heads):
 @pytest.mark.parametrize("q_len", [1, 4, 5, 8, 16])
 @pytest.mark.parametrize("page_size", [16, 32, 64, 128])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(64, 64), (32, 4)])
+@pytest.mark.usefixtures("either_kernel")
 def test_what_is_supported_runs_and_is_right(heads, kv_heads, page_size, q_len):
     case = Case([20, 300], heads=heads, kv_heads=kv_heads, page_size=page_size, q_len=q_len)
     assert cubin_dispatch.support(cubin_dispatch.decode, *case.args, q_len=q_len)

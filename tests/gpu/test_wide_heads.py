@@ -52,6 +52,7 @@ def step_of(call, **fields):
 
 @each("call", DECODES)
 @each("dtypes", DECODE_DTYPES + WIDENED)
+@pytest.mark.usefixtures("either_kernel")
 def test_every_decode_cubin(dtypes, call):
     step_of(call, dtypes=dtypes, data=OUTLIERS).check()
 
@@ -80,6 +81,7 @@ def test_a_tree_of_drafts():
     ("widths", "kv_dtype"),
     [((264, 264), BF16), ((392, 72), BF16), ((128, 504), BF16), ((272, 400), E4M3)],
 )
+@pytest.mark.usefixtures("either_kernel")
 def test_other_widths_run_in_the_same_kernels(widths, kv_dtype, call):
     step_of(call, widths=widths, dtypes=(BF16, kv_dtype), data=NOISE).check()
 
@@ -95,6 +97,7 @@ def test_other_widths_run_in_the_same_kernels(widths, kv_dtype, call):
         {"e4m3_output": True},
     ],
 )
+@pytest.mark.usefixtures("either_kernel")
 def test_options(fields, call):
     step_of(call, **fields).check()
 
@@ -105,6 +108,7 @@ def test_scales_for_each_head(call):
 
 
 @each("call", ["drafts", "prefill"])
+@pytest.mark.usefixtures("either_kernel")
 def test_parts_of_a_query_that_differ_in_size_over_an_8_bit_cache(call):
     """Each part of a bf16 query becomes fp16 on a scale of its own."""
     step = step_of(call, dtypes=(BF16, E4M3), data=NOISE)

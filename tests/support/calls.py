@@ -1,11 +1,15 @@
 """Arguments of decode calls whose data is never read, for tests of the host's side."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
 import cubin_dispatch
 from cubin_dispatch import flashinfer
-from cubin_dispatch._torch import plan
+from cubin_dispatch._torch import dispatch, plan
+from cubin_dispatch.selectors._hopper import route
 
 BF16, FP16, E4M3, INT32 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32
 
@@ -60,6 +64,17 @@ def dry_launch(call, function=None, **gpu):
         (function or cubin_dispatch.decode)(**call)
     (launch,) = launches
     return launch
+
+
+@contextlib.contextmanager
+def on_the_decode_kernel():
+    """It takes many rows only with a tree, an 8-bit query or odd strides. Here it takes any."""
+    dispatch.plans.clear()
+    try:
+        with mock.patch.object(route, "_as_prefill_if_faster", return_value=None):
+            yield
+    finally:
+        dispatch.plans.clear()
 
 
 def assert_refused(function, call, words):

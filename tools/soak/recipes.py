@@ -34,6 +34,7 @@ PREFILL_CUBINS = {
     for q, kv in PREFILL_DTYPES
     for width, v_width in ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512))
 }  # fmt: skip
+_UNMASKED = {name: x for name, x in PREFILL_CUBINS.items() if "masked" not in name}
 MLA_CUBINS = {x.name: (x.kind,) for x in MLA_VARIANTS if x.phase == Phase.MLA}
 MERGE_CUBINS = {f"merge_{DTYPE_NAMES[dtype]}": dtype for dtype in (BF16, FP16)}
 
@@ -123,12 +124,30 @@ def _decode(dtype: torch.dtype, width: int, rows: int, style: str, random: Rando
             batch_invariant=(True,), pdl=(False,),
         )  # fmt: skip
         options |= random.choice(({}, {}, {}, {"causal": False}, _TWO_SIDED, {"alibi": True}))
+    query_dtype = random.choice(_DECODE_QUERIES.get(dtype, (dtype,)))
+    if group * q_len > 16 and not is_tree and query_dtype != E4M3:
+        options["batch_invariant"] = True  # or it would go to the prefill kernel: see _drafts
     spec = Spec(
         "decode", *_requests(random, count, q_len, longest, with_empty=not is_tree),
-        dtypes=(random.choice(_DECODE_QUERIES.get(dtype, (dtype,))), dtype),
+        dtypes=(query_dtype, dtype),
         heads=group * kv_heads, kv_heads=kv_heads, widths=(width, width),
         page_size=random.choice(_PAGE_SIZES), kv_layout=random.choice(("NHD", "HND")),
         has_sinks=random.random() < 0.25, mask="tree" if is_tree else None, options=options,
+    )  # fmt: skip
+    return _varied(random, spec)
+
+
+def _drafts(dtypes: Dtypes, widths: tuple[int, int], _masked: bool, _: str, random: Random) -> Spec:
+    """A decode with so many rows that the prefill kernel takes it."""
+    group, q_len = random.choice(((8, 3), (6, 7), (2, 40), (8, 16), (32, 1), (71, 1)))
+    kv_heads, count = random.choice((1, 2)), random.choice((1, 5, 200))
+    longest = min(_DECODE_ELEMENTS // (count * kv_heads * widths[0]), 40_000)
+    options = _some(random, window_left=(0, 31, 200, 4095), soft_cap=(5.0, 50.0), pdl=(False,))
+    options |= random.choice(({}, {}, {}, {"causal": False}, _TWO_SIDED, {"alibi": True}))
+    spec = Spec(
+        "decode", *_requests(random, count, q_len, longest), dtypes, group * kv_heads, kv_heads,
+        widths, page_size=random.choice(_PAGE_SIZES), has_sinks=random.random() < 0.25,
+        options=options,
     )  # fmt: skip
     return _varied(random, spec)
 
@@ -277,9 +296,8 @@ RECIPES: dict[str, Recipe] = {
     **_styled(_decode, DECODE_CUBINS, "crowd", "long", "tree"),
     **_styled(_prefill, PREFILL_CUBINS, "crowd", "long"),
     **_styled(_step, PREFILL_CUBINS, "split", "mixed"),
-    **_styled(
-        _step, {k: v for k, v in PREFILL_CUBINS.items() if "masked" not in k}, "shared", "standby"
-    ),
+    **_styled(_step, _UNMASKED, "shared", "standby"),
+    **_styled(_drafts, {k: v for k, v in _UNMASKED.items() if v[0][0].itemsize == 2}, "drafts"),
     **_styled(_mla, MLA_CUBINS, "crowd", "long"),
     **{
         f"mla_dense_{DTYPE_NAMES[dtype]}_d576_serving{longest}": partial(

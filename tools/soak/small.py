@@ -82,9 +82,12 @@ def _with_other_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
     """Adds what a cubin does only for other arguments, on a few of them."""
     decode = specs["decode_bf16_d128_q16"]
     drafts = [min(length, 4) for length in decode.kv_lens]
+    many = [1 + 37 * i % 200 for i in range(3 * _SMS)]  # which puts two CTAs on an SM
     others = {
         "decode_bf16_d128_q16_gathered": replace(decode, page_size=3),
         "decode_bf16_d128_q16_tree": replace(decode, q_lens=drafts, mask="tree"),
+        "decode_bf16_d128_q16_crowd": replace(decode, q_lens=[1] * len(many), kv_lens=many),
+        "prefill_bf16_bf16_d128_v128_drafts": replace(decode, q_lens=[3] * 2, kv_lens=[3000, 70]),
         "decode_bf16_d128_q16_invariant": replace(decode, options={"batch_invariant": True}),
         "decode_bf16_d128_q16_slopes": replace(decode, widths=(72, 72), has_alibi_slopes=True),
         "decode_bf16_d512_q16_gathered": replace(

@@ -19,7 +19,6 @@ from cubin_dispatch._core.sizes import larger, smaller
 from cubin_dispatch.selectors._hopper.abi import KEY, DecodeParams
 from cubin_dispatch.selectors._hopper.index import (
     HEAD_DIM_STEP,
-    WIDEST_WHOLE_HEAD,
     HopperIndex,
     splits_columns,
 )
@@ -45,6 +44,9 @@ _BRIEF_LAUNCH_BYTES = 16 << 20
 # A deep prefetch delays the first load, which only a launch of more than this makes up for.
 _LONG_LAUNCH_BYTES = 100 << 20
 _DEEP_PREFETCH_TILES = 4
+# Two CTAs on an SM hide each other's pauses between requests, but start later. That pays from so
+# many KV heads of requests for each SM, and from fewer with more to compute for each byte.
+_HEADS_FOR_TWO_CTAS, _HEAVY_HEADS_FOR_TWO_CTAS = 12, 1.5
 # A request's last box is read whole, but smaller boxes than these would keep the loader too busy.
 _BOX_BYTES, _FEWEST_BOX_TOKENS = 8 << 10, 16
 _MAX_GRID_YZ = 65535
@@ -96,14 +98,22 @@ def _most_kv_bytes(problem: AttentionProblem, tiling: _Tiling) -> int:
     return table_rows * kv_capacity(problem) * token_bytes
 
 
+def _has_many_requests(problem: AttentionProblem, device: Device, tiling: _Tiling) -> bool:
+    row_bytes = problem.key.shape[-1] * problem.key.dtype.itemsize
+    is_heavy = tiling.warp_rows == _MOST_WARP_ROWS or row_bytes < 2 * _LINE_BYTES
+    least = _HEAVY_HEADS_FOR_TWO_CTAS if is_heavy else _HEADS_FOR_TWO_CTAS
+    return problem.batch_size * problem.num_kv_heads >= int(least * device.sm_count)
+
+
 def _place(
-    problem: AttentionProblem, kernel: Kernel, tiling: _Tiling, kv_bytes: int
+    problem: AttentionProblem, kernel: Kernel, tiling: _Tiling, kv_bytes: int, wants_two: bool
 ) -> tuple[Kernel, int]:
     """The kernel's block and shared memory for this launch, and its CTAs for each SM."""
     if not uses_tma(problem):
         return kernel._replace(threads=32 * (MATH_WARPS + _GATHER_WARPS)), 1
-    if tiling.row_tiles == MATH_WARPS and fits_twice(kernel.shared_bytes):
-        return kernel, 2  # four warps cannot keep up with this many rows
+    # With a tile of rows each, four warps cannot keep up with any batch.
+    if (wants_two or tiling.row_tiles == MATH_WARPS) and fits_twice(kernel.shared_bytes):
+        return kernel, 2
     if kv_bytes <= _BRIEF_LAUNCH_BYTES:
         return kernel, 1  # leaves room for the next launch to get ready
     # With no such room, the next launch starts on each SM as that one finishes, and so prefetches
@@ -186,26 +196,15 @@ def _most_chunks(problem: AttentionProblem) -> int:
     return min(max(_CHUNK_ROWS // problem.group_size, _FEWEST_CHUNKS), _MOST_CHUNKS)
 
 
-def rereads_keys(problem: AttentionProblem) -> bool:
-    """A CTA has room for few rows of a wide head, so further CTAs read the same keys."""
-    is_wide = max(problem.key.shape[-1], problem.value.shape[-1]) > WIDEST_WHOLE_HEAD
-    return is_wide and problem.max_q_len * problem.group_size > _MOST_WARP_ROWS
-
-
-def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Selection:
-    check_features(problem, HONOURS, "decode")
+def _lay_out(
+    problem: AttentionProblem, device: Device, kernel: Kernel, tiling: _Tiling, wants_two: bool
+) -> Selection:
     query_rows = problem.group_size * problem.max_q_len
-    kernel = index.find(problem, Phase.DECODE, query_rows)
-    check_layouts(problem)
-    if problem.batch_size == 0 or query_rows == 0:
-        return Selection(launches=())
-
-    tiling = _choose_tiling(problem, device, kernel, query_rows)
     cta_rows = tiling.row_tiles * tiling.warp_rows
     head_groups, row_groups = problem.num_kv_heads // tiling.heads, -(-query_rows // cta_rows)
     capacity = _checked_capacity(problem, tiling, larger(head_groups, row_groups))
     kv_bytes = _most_kv_bytes(problem, tiling)
-    kernel, ctas_per_sm = _place(problem, kernel, tiling, kv_bytes)
+    kernel, ctas_per_sm = _place(problem, kernel, tiling, kv_bytes, wants_two)
     splits = larger(1, ctas_per_sm * device.sm_count // (head_groups * row_groups))
 
     # The format is that of PartialRecords, in kernels/common/partials.cuh.
@@ -235,3 +234,20 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
     grid, cluster = (splits, head_groups, row_groups), _choose_cluster(problem, device, head_groups)
     launch = LaunchSpec(kernel, grid, DecodeParams, fields, problem.pdl, cluster)
     return with_scratch(problem, [launch], scratch_bytes)
+
+
+def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Selection:
+    check_features(problem, HONOURS, "decode")
+    query_rows = problem.group_size * problem.max_q_len
+    kernel = index.find(problem, Phase.DECODE, query_rows)
+    check_layouts(problem)
+    if problem.batch_size == 0 or query_rows == 0:
+        return Selection(launches=())
+
+    tiling = _choose_tiling(problem, device, kernel, query_rows)
+    # More CTAs need more scratch, of which batch invariance already takes much.
+    if not problem.batch_invariant and _has_many_requests(problem, device, tiling):
+        selection = _lay_out(problem, device, kernel, tiling, wants_two=True)
+        if problem.workspace.holds(selection.workspace_bytes):
+            return selection
+    return _lay_out(problem, device, kernel, tiling, wants_two=False)

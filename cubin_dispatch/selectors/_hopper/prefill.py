@@ -171,6 +171,11 @@ def _may_split(problem: AttentionProblem) -> bool:
     return has_room and kv_capacity(problem) > _MOST_UNSPLIT_KEYS
 
 
+def is_short_of_scratch(problem: AttentionProblem) -> bool:
+    is_small = _scratch_bytes(problem.workspace) < _MOST_SCRATCH_BYTES
+    return is_small and kv_capacity(problem) > _MOST_UNSPLIT_KEYS
+
+
 def _may_share_pages(problem: AttentionProblem) -> bool:
     """A group's tokens must all see the whole prefix alike, wherever they stand after it."""
     table = problem.page_table

@@ -5,6 +5,7 @@ import json
 import math
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,6 +21,7 @@ from tests.support.calls import (
     dry_launch,
     flashinfer_call,
     native_call,
+    on_the_decode_kernel,
     trtllm_decode,
 )
 
@@ -51,13 +53,15 @@ def test_every_promised_shape_gets_a_valid_launch(shape, q_len, sm_count, is_hnd
     call = flashinfer_call(**shape, tokens=shape["batch"] * q_len, q_len_per_req=q_len)
     if is_hnd:
         call |= {"kv_cache": [x.transpose(1, 2) for x in call["kv_cache"]], "kv_layout": "HND"}
-    launch = dry_launch(call, trtllm_decode, sm_count=sm_count)
+    assert_within_driver_limits(dry_launch(call, trtllm_decode, sm_count=sm_count))
+    with on_the_decode_kernel():
+        launch = dry_launch(call, trtllm_decode, sm_count=sm_count)
+        with dry_run(sm_count=sm_count):
+            answer = support(trtllm_decode, **call)
     assert_within_driver_limits(launch)
     key, params = hopper.KEY.unpack(launch.key), launch.params
     assert 16 * key["head_dim_by_16"] >= shape["head_dim"]
 
-    with dry_run(sm_count=sm_count):
-        answer = support(trtllm_decode, **call)
     assert answer.kernels == (launch.kernel,)
     # A meta workspace starts at address 0, and a grid row of one CTA has nothing to hand over.
     records = math.prod(launch.grid) if launch.grid[0] > 1 else 0
@@ -142,10 +146,39 @@ def test_a_gap_is_blamed_on_the_argument_with_the_values_on_offer(
 @pytest.mark.parametrize("q_len", [1, 8])
 def test_a_cta_takes_one_wide_head_and_one_tile_of_rows(q_len):
     call = native_call(batch=200, heads=32, kv_heads=4, head_dim=320, q_len=q_len)
-    launch = dry_launch(call)
+    with on_the_decode_kernel():
+        launch = dry_launch(call)
     assert launch.kernel.startswith("decode_bf16_d512")
     assert launch.params.heads_per_cta_log2 == launch.params.row_tiles_per_cta_log2 == 0
     assert launch.grid[1:] == (4, -(-8 * q_len // 16))
+
+
+@pytest.mark.parametrize(
+    ("options", "ctas"),
+    [
+        ({"batch": 791}, 1),
+        ({"batch": 792}, 2),
+        ({"batch": 792, "batch_invariant": True}, 1),
+        ({"batch": 792, "head_dim": 256}, 1),
+        ({"batch": 98, "kv_dtype": E4M3}, 1),
+        ({"batch": 99, "kv_dtype": E4M3}, 2),
+        ({"batch": 99, "head_dim": 64}, 2),
+        ({"batch": 99, "q_len": 4}, 2),
+    ],
+)
+def test_a_large_batch_gets_two_ctas_on_an_sm(options, ctas):
+    launch = dry_launch(native_call(table_width=100, **options), sm_count=132)
+    assert math.prod(launch.grid) == 132 * ctas
+    assert ctas * (launch.shared_bytes + 1024) <= 228 << 10
+
+
+def test_a_workspace_for_one_cta_on_an_sm_is_enough_for_a_large_batch():
+    small, large = (flashinfer_call(batch=batch, table_width=100) for batch in (4, 800))
+    with dry_run():
+        size = support(trtllm_decode, **small).workspace_bytes
+        assert support(trtllm_decode, **large).workspace_bytes > size
+    large["workspace_buffer"] = torch.empty(size, dtype=torch.uint8)
+    assert dry_launch(large, trtllm_decode).grid == dry_launch(small, trtllm_decode).grid
 
 
 @pytest.mark.parametrize("heads", [20, 24, 28, 64])

@@ -11,6 +11,14 @@ from cubin_dispatch.selectors._features import HINTS
 from cubin_dispatch.selectors._hopper import decode, mla, prefill
 from cubin_dispatch.selectors._registry import families_for
 from tests.support import sized_calls
+from tests.support.calls import (
+    E4M3,
+    dry_launch,
+    fields_of,
+    flashinfer_call,
+    native_call,
+    trtllm_decode,
+)
 from tests.support.sized_calls import Model, Step
 from tests.support.wrapper_cases import Batch
 
@@ -27,9 +35,8 @@ def kernel_of(work):
         (16, 4, "decode"),
         (17, 4, "decode+prefill"),
         (500, 1, "decode+prefill"),
-        (16, 8, "decode"),
-        (17, 8, "prefill"),
-        (1, 17, "prefill"),
+        (1, 5, "prefill"),
+        (17, 5, "prefill"),
     ],
 )
 def test_every_paged_prefill_entry_point_follows_one_rule(batch, q_len, kernel):
@@ -124,6 +131,50 @@ def test_decode_needs_the_prefill_kernel_to_share_prefixes(requests, options, ke
     assert kernel_of(plan) == kernel
     with pytest.raises(cubin_dispatch.InvalidArgumentError, match="shared_prefixes"):
         kernel_of(lambda: cubin_dispatch.decode(*call, shared_prefixes="yes"))
+
+
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [
+        ({"q_len": 4}, "decode"),
+        ({"q_len": 5}, "prefill"),
+        ({"q_len": 1, "heads": 34}, "prefill"),
+        ({"q_len": 5, "kv_dtype": E4M3, "window_left": 9}, "prefill"),
+        ({"q_len": 5, "head_dim": 512}, "prefill"),
+        ({"q_len": 5, "dtype": E4M3}, "decode"),
+        ({"q_len": 5, "batch_invariant": True}, "decode"),
+        ({"q_len": 5, "draft_mask": torch.empty(20, 2, dtype=torch.int16)}, "decode"),
+        ({"q_len": 5, "batch": 0}, ""),
+    ],
+)
+def test_a_decode_with_many_rows_goes_to_prefill_where_that_changes_nothing_else(options, kernel):
+    call = native_call(table_width=100, **options)
+    assert kernel_of(lambda: cubin_dispatch.decode(**call)) == kernel
+
+
+def test_a_decode_with_many_rows_still_takes_a_query_that_is_aligned_to_pairs():
+    call = native_call(q_len=5)
+    odd_strides = torch.empty(20, 8, 130, dtype=torch.bfloat16)[..., :128]
+    assert dry_launch(call | {"query": odd_strides}).kernel.startswith("decode")
+
+    padded = torch.empty(20, 8, 136, dtype=torch.bfloat16)
+    in_place, copied = (dry_launch(call | {"query": padded[..., i : i + 128]}) for i in (8, 2))
+    assert copied.kernel == in_place.kernel and copied.kernel.startswith("prefill")
+    assert copied.tensor_maps["q_map"]["strides"] == in_place.tensor_maps["q_map"]["strides"]
+    addresses = [fields_of(launch.params)["q_map"] for launch in (in_place, copied)]
+    assert addresses[0] == padded.data_ptr() + 16 and addresses[1] % 16 == 0
+
+
+@pytest.mark.parametrize(
+    ("table_width", "short_by", "kernel"),
+    [(100, 0, "prefill"), (100, 1, "decode"), (32, 1, "prefill")],
+)
+def test_a_decode_keeps_its_kernel_if_prefill_would_be_short_of_room(table_width, short_by, kernel):
+    call = flashinfer_call(tokens=20, q_len_per_req=5, table_width=table_width, max_seq_len=1600)
+    with cubin_dispatch.dry_run():
+        size = cubin_dispatch.support(trtllm_decode, **call).workspace_bytes
+    call["workspace_buffer"] = torch.empty(size - short_by, dtype=torch.uint8)
+    assert kernel_of(lambda: trtllm_decode(**call)) == kernel
 
 
 def _tensor(*shape, dtype=DType.INT32):
