@@ -250,3 +250,5 @@ class Device(NamedTuple):
     # How many of a launch's clusters can run at once. None: there is no driver to ask.
     count_clusters: Callable[[Any], int] | None = None
     l2_bytes: int = 0  # 0: there is no driver to ask
+    # DRAM's peak in bytes a second, which the driver can be slow to tell. None: there is no driver.
+    bandwidth: Callable[[], int] | None = None

@@ -129,7 +129,9 @@ class Gpu:
             ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"),
         )
         l2_bytes = self._attribute("L2_CACHE_SIZE")
-        self.device = Device(10 * major + minor, sm_count, self._count_clusters, l2_bytes)
+        self.device = Device(
+            10 * major + minor, sm_count, self._count_clusters, l2_bytes, lambda: self._bandwidth
+        )
         # Nothing is unloaded, since a graph may hold it.
         self._modules: dict[tuple[str, str], Any] = {}
         self._functions: dict[tuple[str, str, str, int | None], tuple[Any, int]] = {}
@@ -145,6 +147,11 @@ class Gpu:
     def _attribute(self, name: str) -> int:
         which = getattr(cuda.CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_" + name)
         return int(_call("cuDeviceGetAttribute", which, self._handle))
+
+    @functools.cached_property
+    def _bandwidth(self) -> int:
+        kilohertz, bits = map(self._attribute, ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
+        return 2 * 1000 * kilohertz * bits // 8  # both edges of the clock carry data
 
     @functools.cached_property
     def primary_context(self) -> int:

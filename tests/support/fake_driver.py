@@ -99,11 +99,15 @@ def context_of(ordinal):
     return 0x1000 + ordinal
 
 
+H100_MEMORY, H200_MEMORY = (2_619_000, 5120), (3_201_000, 6016)  # the clock in kHz, and the bits
+
+
 class FakeDriver:
     """Like the real driver, it refuses work in the wrong context or beyond a kernel's limits."""
 
     def __init__(self):
         self.capability, self.sm_count, self.version = (9, 0), 132, 13000
+        self.memory = H100_MEMORY
         self.failures = {}  # function name to a CUresult's name, or to an exception
         self.calls = Counter()
         self.modules, self.functions, self.tensor_maps, self.launches = [], [], [], []
@@ -155,6 +159,8 @@ class FakeDriver:
             "COMPUTE_CAPABILITY_MINOR": self.capability[1],
             "MULTIPROCESSOR_COUNT": self.sm_count,
             "L2_CACHE_SIZE": 50 << 20,
+            "MEMORY_CLOCK_RATE": self.memory[0],
+            "GLOBAL_MEMORY_BUS_WIDTH": self.memory[1],
         }[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def _cuDevicePrimaryCtxRetain(self, device):

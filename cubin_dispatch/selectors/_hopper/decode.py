@@ -47,6 +47,8 @@ _DEEP_PREFETCH_TILES = 4
 # Two CTAs on an SM hide each other's pauses between requests, but start later. That pays from so
 # many KV heads of requests for each SM, and from fewer with more to compute for each byte.
 _HEADS_FOR_TWO_CTAS, _HEAVY_HEADS_FOR_TWO_CTAS = 12, 1.5
+# One CTA keeps up with so many bytes a second: an H100's DRAM gives an SM 25e9, and an H200's 36e9.
+_CTA_BANDWIDTH = 33e9
 # A request's last box is read whole, but smaller boxes than these would keep the loader too busy.
 _BOX_BYTES, _FEWEST_BOX_TOKENS = 8 << 10, 16
 _MAX_GRID_YZ = 65535
@@ -98,11 +100,13 @@ def _most_kv_bytes(problem: AttentionProblem, tiling: _Tiling) -> int:
     return table_rows * kv_capacity(problem) * token_bytes
 
 
-def _has_many_requests(problem: AttentionProblem, device: Device, tiling: _Tiling) -> bool:
+def _gains_from_two_ctas(problem: AttentionProblem, device: Device, tiling: _Tiling) -> bool:
     row_bytes = problem.key.shape[-1] * problem.key.dtype.itemsize
     is_heavy = tiling.warp_rows == _MOST_WARP_ROWS or row_bytes < 2 * _LINE_BYTES
     least = _HEAVY_HEADS_FOR_TWO_CTAS if is_heavy else _HEADS_FOR_TWO_CTAS
-    return problem.batch_size * problem.num_kv_heads >= int(least * device.sm_count)
+    if problem.batch_size * problem.num_kv_heads < int(least * device.sm_count):
+        return False
+    return device.bandwidth is not None and device.bandwidth() > _CTA_BANDWIDTH * device.sm_count
 
 
 def _place(
@@ -246,7 +250,7 @@ def select(problem: AttentionProblem, device: Device, index: HopperIndex) -> Sel
 
     tiling = _choose_tiling(problem, device, kernel, query_rows)
     # More CTAs need more scratch, of which batch invariance already takes much.
-    if not problem.batch_invariant and _has_many_requests(problem, device, tiling):
+    if not problem.batch_invariant and _gains_from_two_ctas(problem, device, tiling):
         selection = _lay_out(problem, device, kernel, tiling, wants_two=True)
         if problem.workspace.holds(selection.workspace_bytes):
             return selection

@@ -24,6 +24,7 @@ from tests.support.calls import (
     on_the_decode_kernel,
     trtllm_decode,
 )
+from tests.support.fake_driver import H200_MEMORY
 
 DTYPE_PAIRS = [(BF16, BF16), (FP16, FP16), (BF16, E4M3), (FP16, E4M3), (E4M3, E4M3)]
 
@@ -166,19 +167,27 @@ def test_a_cta_takes_one_wide_head_and_one_tile_of_rows(q_len):
         ({"batch": 99, "q_len": 4}, 2),
     ],
 )
-def test_a_large_batch_gets_two_ctas_on_an_sm(options, ctas):
-    launch = dry_launch(native_call(table_width=100, **options), sm_count=132)
+def test_a_large_batch_gets_two_ctas_on_an_h200s_sm(options, ctas, driver):
+    driver.memory = H200_MEMORY
+    decode(**native_call(table_width=100, **options))
+    (launch,) = driver.launches
     assert math.prod(launch.grid) == 132 * ctas
     assert ctas * (launch.shared_bytes + 1024) <= 228 << 10
 
 
-def test_a_workspace_for_one_cta_on_an_sm_is_enough_for_a_large_batch():
+def test_one_cta_keeps_up_with_an_h100s_memory(driver):
+    call = native_call(table_width=100, batch=792, kv_dtype=E4M3)
+    decode(**call)
+    assert math.prod(driver.launches[0].grid) == math.prod(dry_launch(call).grid) == 132
+
+
+def test_a_workspace_for_one_cta_on_an_sm_is_enough_for_a_large_batch(driver):
+    driver.memory = H200_MEMORY
     small, large = (flashinfer_call(batch=batch, table_width=100) for batch in (4, 800))
-    with dry_run():
-        size = support(trtllm_decode, **small).workspace_bytes
-        assert support(trtllm_decode, **large).workspace_bytes > size
-    large["workspace_buffer"] = torch.empty(size, dtype=torch.uint8)
-    assert dry_launch(large, trtllm_decode).grid == dry_launch(small, trtllm_decode).grid
+    size = support(trtllm_decode, **small).workspace_bytes
+    assert support(trtllm_decode, **large).workspace_bytes > size
+    trtllm_decode(**large | {"workspace_buffer": torch.empty(size, dtype=torch.uint8)})
+    assert math.prod(driver.launches[0].grid) == 132
 
 
 @pytest.mark.parametrize("heads", [20, 24, 28, 64])
