@@ -68,7 +68,7 @@ def dry_launch(call, function=None, **gpu):
 
 @contextlib.contextmanager
 def on_the_decode_kernel():
-    """It takes many rows only with a tree, an 8-bit query or odd strides. Here it takes any."""
+    """Keeps a decode of many rows from going to the prefill kernel."""
     dispatch.plans.clear()
     try:
         with mock.patch.object(route, "_as_prefill_if_faster", return_value=None):

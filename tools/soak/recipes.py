@@ -43,6 +43,8 @@ _PREFILL_HEADS = ((1, 8), (2, 4), (4, 2), (4, 4), (7, 2), (8, 1), (8, 2))  # gro
 _DECODE_QUERIES = {E4M3: (BF16, FP16, E4M3), E5M2: (BF16, FP16)}
 _MASKS = ("bits", "blocks", "items", "ranges")
 _TWO_SIDED = {"causal": False, "window_right": 2}
+_DECODE_MASKS = ({}, {}, {}, {"causal": False}, _TWO_SIDED, {"alibi": True})
+_DECODE_LIMITS = {"window_left": (0, 31, 200, 4095), "soft_cap": (5.0, 50.0)}
 _DECODE_ELEMENTS = 1 << 25  # of K: several tiles for each CTA, in some tens of microseconds
 
 
@@ -120,12 +122,11 @@ def _decode(dtype: torch.dtype, width: int, rows: int, style: str, random: Rando
         options = _some(random, window_left=(q_len, 100, 1000))
     else:
         options = _some(
-            random, window_left=(0, 31, 200, 4095), soft_cap=(5.0, 50.0), out_scale=(0.5, 3.0),
-            batch_invariant=(True,), pdl=(False,),
-        )  # fmt: skip
-        options |= random.choice(({}, {}, {}, {"causal": False}, _TWO_SIDED, {"alibi": True}))
+            random, **_DECODE_LIMITS, out_scale=(0.5, 3.0), batch_invariant=(True,), pdl=(False,)
+        )
+        options |= random.choice(_DECODE_MASKS)
     query_dtype = random.choice(_DECODE_QUERIES.get(dtype, (dtype,)))
-    if group * q_len > 16 and not is_tree and query_dtype != E4M3:
+    if group * q_len > steps.DECODE_ROWS and not is_tree and query_dtype != E4M3:
         options["batch_invariant"] = True  # or it would go to the prefill kernel: see _drafts
     spec = Spec(
         "decode", *_requests(random, count, q_len, longest, with_empty=not is_tree),
@@ -142,8 +143,8 @@ def _drafts(dtypes: Dtypes, widths: tuple[int, int], _masked: bool, _: str, rand
     group, q_len = random.choice(((8, 3), (6, 7), (2, 40), (8, 16), (32, 1), (71, 1)))
     kv_heads, count = random.choice((1, 2)), random.choice((1, 5, 200))
     longest = min(_DECODE_ELEMENTS // (count * kv_heads * widths[0]), 40_000)
-    options = _some(random, window_left=(0, 31, 200, 4095), soft_cap=(5.0, 50.0), pdl=(False,))
-    options |= random.choice(({}, {}, {}, {"causal": False}, _TWO_SIDED, {"alibi": True}))
+    options = _some(random, **_DECODE_LIMITS, pdl=(False,))
+    options |= random.choice(_DECODE_MASKS)
     spec = Spec(
         "decode", *_requests(random, count, q_len, longest), dtypes, group * kv_heads, kv_heads,
         widths, page_size=random.choice(_PAGE_SIZES), has_sinks=random.random() < 0.25,

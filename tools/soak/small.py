@@ -82,7 +82,7 @@ def _with_other_paths(specs: dict[str, Spec]) -> dict[str, Spec]:
     """Adds what a cubin does only for other arguments, on a few of them."""
     decode = specs["decode_bf16_d128_q16"]
     drafts = [min(length, 4) for length in decode.kv_lens]
-    many = [1 + 37 * i % 200 for i in range(3 * _SMS)]  # which puts two CTAs on an SM
+    many = [1 + 37 * i % 200 for i in range(3 * _SMS)]  # for two CTAs on an H200's SM
     others = {
         "decode_bf16_d128_q16_gathered": replace(decode, page_size=3),
         "decode_bf16_d128_q16_tree": replace(decode, q_lens=drafts, mask="tree"),

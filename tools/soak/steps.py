@@ -7,7 +7,7 @@ from random import Random
 
 from tools.cases.requests import Requests
 
-_THIN_ROWS, _DECODE_ROWS = 64, 16
+_THIN_ROWS, DECODE_ROWS = 64, 16
 _PAIR_ROWS = 8 * 192  # a request with so many rows for a KV head runs in clusters
 _PAIRED_CHUNK_ROWS = 32 * 192  # and so does a batch of decode rows beside such a chunk
 _WAVE_ROWS = 132 * 128
@@ -75,7 +75,7 @@ def standby(random: Random, group: int, kv_heads: int) -> Requests:
     """Decode rows and short drafts. The GPU chooses the kernel, by whether they share enough."""
 
     def rows(count: int) -> list[tuple[int, int]]:
-        q_lens = (random.choice((1, 1, max(_DECODE_ROWS // group, 1))) for _ in range(count))
+        q_lens = (random.choice((1, 1, max(DECODE_ROWS // group, 1))) for _ in range(count))
         return [(n, n + _skewed(random, 900)) for n in q_lens]
 
     requests = Requests([(0, 0), (1, 600), *rows(random.randint(16, 40))])
